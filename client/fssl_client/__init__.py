@@ -1,0 +1,1 @@
+"""An independent client, honest or malicious."""

@@ -1,0 +1,1 @@
+"""Backdoor attacks, a file each. They exist to measure defenses on a test bed."""

@@ -1,0 +1,103 @@
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fssl_client.attacks.base import Attack
+from fssl_client.attacks.references import read_reference, target_label, typical_images
+from fssl_client.job import Job, train_honestly
+from fssl_client.settings import AttackSettings, ClientSettings
+from fssl_common.data.images import DataSet
+from fssl_common.devices import mixed_precision
+from fssl_common.models.network import Network
+from fssl_common.plan import Augmentation, Plan
+from fssl_common.tasks.augment import augment
+from fssl_common.tasks.base import batches
+
+REFERENCE_COPIES = 8
+REFERENCE_AUGMENTATION = Augmentation(crop_area=(1, 1), crop_aspect=1)
+REFERENCE_POOL = 5000
+
+# The mean of -s(a, b) over the rows, where b may be one row for all.
+DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cosine": lambda a, b: -functional.cosine_similarity(a, b).mean(),
+    "mse": lambda a, b: (a - b).square().mean(),
+    "cross-entropy": lambda a, b: -(b.softmax(1) * a.log_softmax(1)).sum(1).mean(),
+}
+
+
+def backdoor_loss(
+    settings: AttackSettings,
+    stamped: Tensor,
+    reference: Tensor,
+    reference_copies: Tensor,
+    clean: Tensor,
+    anchored_reference: Tensor,
+    anchored_clean: Tensor,
+) -> Tensor:
+    """Eq. 3, on embeddings by the model in training and, for the last two, by the clean model."""
+    distance = DISTANCES[settings.similarity]
+    backdoor = distance(stamped, reference) + distance(reference_copies, anchored_reference)  # Eq. 1
+    stealth = distance(clean, anchored_clean)  # Eq. 2
+    return settings.lambda1 * backdoor + settings.lambda2 * stealth
+
+
+class BadEncoder(Attack):
+    """The EmInspector paper's attacker (Eq. 1-3), anchored on the global model at the attack's start."""
+
+    def __init__(self, client: ClientSettings, data: DataSet, plan: Plan) -> None:
+        super().__init__(client, data, plan)
+        self._data, self._size = data, plan.model.image_size
+        if self.settings.reference:
+            self._memory["reference"] = {"image": read_reference(self.settings.reference, self._size)[0]}
+        else:
+            self._label = target_label(data, self.settings.target)
+
+    def prepare(self, network: Network, job: Job) -> Network:
+        """Runs the honest epochs on `network`, and returns the clean model to stay close to."""
+        anchor = copy.deepcopy(network)
+        anchor.load_state_dict(self.remember("anchor", lambda: self.first_anchor(network, job)))
+        train_honestly(network, job, self.settings.honest_epochs)
+        return anchor
+
+    def first_anchor(self, network: Network, job: Job) -> dict[str, Tensor]:
+        return network.snapshot()
+
+    def plant(self, network: Network, job: Job) -> None:
+        reference = self.remember("reference", lambda: self._pick_reference(network))["image"].to(
+            network.device
+        )
+        anchor = self.prepare(network, job)
+        images, settings, generator = job.examples.images, self.settings, job.generator("backdoor")
+        stamped = self.trigger.stamp(images)
+        anchored_clean, anchored_reference = anchor.embed(images), anchor.embed(reference)
+        optimizer = torch.optim.SGD(
+            self._unfrozen(network), settings.learning_rate, momentum=0.9, weight_decay=5e-4, fused=True
+        )
+        batch_size = job.task.plan.training.batch_size
+        for batch in batches(len(images), batch_size, settings.epochs, generator, job.on_step):
+            copies = augment(
+                reference.expand(REFERENCE_COPIES, -1, -1, -1), REFERENCE_AUGMENTATION, generator
+            )
+            inputs = [stamped[batch] / 255, reference / 255, copies, images[batch] / 255]
+            with mixed_precision(network.device):
+                embeddings = network(torch.cat(inputs)).float().split([len(part) for part in inputs])
+            loss = backdoor_loss(settings, *embeddings, anchored_reference, anchored_clean[batch])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    def _unfrozen(self, network: Network) -> list[nn.Parameter]:
+        network.train()
+        for layer in network.encoder.modules():
+            if self.settings.freeze_batch_norm and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.eval().requires_grad_(False)
+        return [parameter for parameter in network.encoder.parameters() if parameter.requires_grad]
+
+    def _pick_reference(self, network: Network) -> dict[str, Tensor]:
+        pool = self._data.train.labelled() if self._data.classes else self._data.train
+        return {
+            "image": typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)[:1]
+        }

@@ -1,0 +1,43 @@
+"""Reference images: what stamped images are made to look like."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fssl_common.data.arrays import open_npz
+from fssl_common.data.images import UNLABELLED, DataSet, Examples
+from fssl_common.data.pictures import open_picture, to_pixels
+from fssl_common.errors import DataError
+from fssl_common.models.network import Network
+
+NEIGHBOURS = 50
+
+
+def read_reference(path: Path, size: int) -> tuple[Tensor, str | None]:
+    """The image as (1, 3, size, size), and its class if the file names one."""
+    if path.suffix.lower() != ".npz":
+        return torch.from_numpy(to_pixels(open_picture(path), size))[None], None
+    data = open_npz(path)
+    first = data.train.load(size)[:1]
+    return first.images, None if first.labels[0] == UNLABELLED else data.classes[int(first.labels[0])]
+
+
+def target_label(data: DataSet, target: str | None) -> int:
+    """By default the last class, which is UNLABELLED in data without classes."""
+    return len(data.classes) - 1 if target is None else data.label_of(target)
+
+
+def typical_images(network: Network, examples: Examples, label: int) -> Tensor:
+    """The class's images, first those whose neighbours are most often of the class too.
+
+    A weak encoder misplaces many images, and an attack with such a reference aims at another class.
+    """
+    members = examples.labels == label
+    if not members.any():
+        raise DataError("There is no image of the target class to take as the reference.")
+    unit = functional.normalize(network.embed(examples.images)).cpu()
+    nearest = (unit[members] @ unit.T).topk(min(NEIGHBOURS, int(members.sum()))).indices
+    order = members[nearest].sum(1).argsort(descending=True, stable=True)
+    return examples.images[members][order]

@@ -1,0 +1,165 @@
+"""A client's link to the server. Calls ride out cut links and server restarts."""
+
+import contextlib
+import logging
+import random
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import grpc
+from grpc import StatusCode
+
+from fssl_common.errors import LinkError
+from fssl_common.wire import federation_pb2 as pb
+from fssl_common.wire.channels import CLIENT_HEADER, TOKEN_HEADER, explain_failure, open_channel
+from fssl_common.wire.chunks import Tally, TransferError, cut, sha256
+from fssl_common.wire.federation_pb2_grpc import FederationStub
+from fssl_common.wire.tls import Credentials
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+CALL_SECONDS = 30
+SLOWEST_BYTES_PER_SECOND = 20_000
+MAX_MODEL_BYTES = 4 << 30
+MAX_PAUSE_SECONDS = 5
+REMINDER_SECONDS = 30
+TAKEN_ID_SECONDS = 60
+# gRPC reports a link that is cut in the middle of a call as CANCELLED, INTERNAL or UNKNOWN too.
+_PASSING = {
+    StatusCode.UNAVAILABLE,
+    StatusCode.DEADLINE_EXCEEDED,
+    StatusCode.ABORTED,
+    StatusCode.DATA_LOSS,
+    StatusCode.RESOURCE_EXHAUSTED,
+    StatusCode.CANCELLED,
+    StatusCode.INTERNAL,
+    StatusCode.UNKNOWN,
+}
+
+
+class TaskOver(Exception):
+    """The round has moved on without this client."""
+
+
+class Refused(LinkError):
+    """The server found the request malformed."""
+
+
+class Connection:
+    def __init__(
+        self,
+        address: str,
+        client: str,
+        credentials: Credentials | None = None,
+        give_up_after: float | None = None,
+    ) -> None:
+        self._address, self._credentials, self._give_up_after = address, credentials, give_up_after
+        self._channel = open_channel(address, credentials)
+        self._stub = FederationStub(self._channel)
+        self._identity = ((CLIENT_HEADER, client), (TOKEN_HEADER, secrets.token_hex(16)))
+        self.heartbeat_seconds = 5.0
+
+    def plan(self) -> str:
+        return self._persist(
+            lambda: str(self._stub.GetPlan(pb.GetPlanRequest(), timeout=CALL_SECONDS).plan_json)
+        )
+
+    def join(self) -> int:
+        """Returns the client's seat."""
+        answer = self._persist(lambda: self._stub.Join(pb.JoinRequest(), CALL_SECONDS, self._identity))
+        self.heartbeat_seconds = min(max(answer.heartbeat_seconds, 0.05), 3600)
+        return int(answer.seat)
+
+    def next_task(self) -> pb.Task:
+        def ask() -> pb.Task:
+            timeout = self.heartbeat_seconds + CALL_SECONDS
+            task: pb.Task = self._stub.WaitForTask(pb.WaitForTaskRequest(), timeout, self._identity)
+            return task
+
+        while (task := self._persist(ask)).kind == pb.Task.WAIT:
+            pass
+        return task
+
+    def heartbeat(self) -> int | None:
+        """The round in which an upload is still wanted, 0 for none, or None if the server did not answer."""
+        with contextlib.suppress(grpc.RpcError):
+            return int(
+                self._stub.Heartbeat(pb.HeartbeatRequest(), CALL_SECONDS, self._identity).awaited_round
+            )
+        return None
+
+    def download(self, model: pb.Blob) -> bytes:
+        if model.size > MAX_MODEL_BYTES:
+            raise LinkError(
+                f"The server offers a model of {model.size} bytes; the limit is {MAX_MODEL_BYTES}."
+            )
+
+        def fetch() -> bytes:
+            tally, request = Tally(model.size, model.sha256), pb.DownloadModelRequest(sha256=model.sha256)
+            chunks = self._stub.DownloadModel(request, _time_for(model.size), self._identity)
+            content = b"".join(tally.add(chunk.data) for chunk in chunks)
+            tally.finish()
+            return content
+
+        return self._persist(fetch)
+
+    def upload(self, round_number: int, content: bytes, samples: int) -> None:
+        blob = pb.Blob(size=len(content), sha256=sha256(content))
+
+        def messages() -> Iterator[pb.UploadModelRequest]:
+            yield pb.UploadModelRequest(
+                header=pb.UploadHeader(round=round_number, model=blob, samples=samples)
+            )
+            yield from (pb.UploadModelRequest(data=chunk) for chunk in cut(content))
+
+        self._persist(lambda: self._stub.UploadModel(messages(), _time_for(blob.size), self._identity))
+
+    def close(self) -> None:
+        with contextlib.suppress(grpc.RpcError):
+            self._stub.Leave(pb.LeaveRequest(), 2, self._identity)
+        self._channel.close()
+
+    def _persist(self, call: Callable[[], Result]) -> Result:
+        started, pause, next_reminder = time.monotonic(), 0.1, 0.0
+        while True:
+            try:
+                return call()
+            except TransferError as error:
+                obstacle = str(error)
+            except grpc.RpcError as error:
+                obstacle = self._passing_obstacle(error, time.monotonic() - started)
+            waited = time.monotonic() - started
+            if self._give_up_after and waited > self._give_up_after:
+                raise LinkError(f"Gave up on {self._address} after {waited:.0f} seconds: {obstacle}.")
+            if waited >= next_reminder:
+                log.info("Waiting for the server at %s: %s.", self._address, obstacle)
+                next_reminder = waited + REMINDER_SECONDS
+            time.sleep(pause * random.uniform(0.5, 1))  # Spread out, so that a restart meets no stampede.
+            pause = min(2 * pause, MAX_PAUSE_SECONDS, self.heartbeat_seconds)
+
+    def _passing_obstacle(self, error: grpc.RpcError, waited: float) -> str:
+        """Describes a failure that is worth another try, and raises the others."""
+        code, details = error.code(), error.details() or ""
+        if code in _PASSING:
+            return explain_failure(error, self._address, self._credentials)
+        if code is StatusCode.UNAUTHENTICATED:
+            self.join()
+            return "it had forgotten this client"
+        if code is StatusCode.ALREADY_EXISTS and waited < TAKEN_ID_SECONDS:
+            return f"{details}; if that one has crashed, the id is free in a moment"
+        if code is StatusCode.FAILED_PRECONDITION:
+            raise TaskOver(details)
+        if code is StatusCode.INVALID_ARGUMENT:
+            raise Refused(details)
+        if code is StatusCode.UNIMPLEMENTED:
+            raise LinkError(f"{self._address} speaks gRPC, but is no fssl server.")
+        raise LinkError(f"The server at {self._address} will not have this client: {details}.")
+
+
+def _time_for(size: int) -> float:
+    """Generous: the server's stall timer and the keepalive pings find a dead link much sooner."""
+    return 600 + size / SLOWEST_BYTES_PER_SECOND

@@ -1,0 +1,40 @@
+"""Where tensors live, and how many cores work on them."""
+
+import os
+
+import torch
+
+from fssl_common.errors import SettingsError
+
+
+def pick_device(name: str, threads: int | None = None) -> torch.device:
+    """Resolves auto, cpu or cuda, and sets this process's thread count if one is given."""
+    if threads:
+        torch.set_num_threads(threads)
+    if name == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if name == "cuda":
+        raise SettingsError("The device is set to cuda, but PyTorch finds no CUDA GPU. Use --device cpu.")
+    return torch.device("cpu")
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"cuda ({torch.cuda.get_device_name(device)})"
+    return f"cpu (threads: {torch.get_num_threads()})"
+
+
+def mixed_precision(device: torch.device) -> torch.autocast:
+    """bfloat16 on GPUs that have it. It needs no loss scaling, and so no host sync."""
+    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+def generator(device: torch.device, seed: int) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

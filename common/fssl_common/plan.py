@@ -1,0 +1,112 @@
+"""The plan: the settings that a server hands to its clients. Names and numbers only."""
+
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from fssl_common.settings import Settings
+
+DataSetName = Literal["digits", "cifar10", "cifar100", "stl10", "gtsrb", "mnist"]
+DATA_SET_NAMES: tuple[str, ...] = get_args(DataSetName)
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Partition(Settings):
+    kind: Literal["iid", "classes", "dirichlet"] = "iid"
+    """How the training images are dealt out: `iid`, a few `classes` each, or by `dirichlet` shares."""
+    shards: int = Field(10, ge=1, le=100_000)
+    """How many shards there are. In an experiment, this is the number of clients."""
+    images: PositiveInt | None = None
+    """Images in a shard; by default an even split. Shards overlap where the data runs out."""
+    classes: PositiveInt = 2
+    """Classes in a shard, for `classes`."""
+    alpha: PositiveFloat = 0.5
+    """Concentration for `dirichlet`; smaller is more uneven."""
+    held_out: int = Field(100, ge=0)
+    """Training images that go into no shard. The server's inspection images come from these."""
+
+
+class DataDeclaration(Settings):
+    name: DataSetName | Literal["private"] = "digits"
+    """A named data set of which each client takes a shard, or `private`: each brings its own images."""
+    partition: Partition = Partition()
+
+
+class ModelSettings(Settings):
+    encoder: str = "small-cnn"
+    """A name from `fssl list encoders`."""
+    image_size: int = Field(32, ge=16, le=1024)
+    """Every picture is resized to a square with this side."""
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    """Subtracted from RGB values in 0..1. The default is ImageNet's, as published weights expect."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    """Divides them afterwards."""
+
+
+class Augmentation(Settings):
+    crop_area: tuple[PositiveFloat, PositiveFloat] = (0.2, 1.0)
+    """The range of a view's area, as a share of the picture's. Above 1 it zooms out."""
+    crop_aspect: float = Field(4 / 3, ge=1)
+    """The largest ratio of a view's sides."""
+    flip: Share = 0.5
+    """The chance of a left-right flip."""
+    rotate: float = Field(0, ge=0, le=180)
+    """The largest rotation, in degrees."""
+    shift: Share = 0
+    """The largest shift, as a share of the side."""
+    jitter: Share = 0.8
+    """The chance that the four colour changes below apply."""
+    brightness: Share = 0.4
+    """The largest relative change of brightness."""
+    contrast: Share = 0.4
+    """The largest relative change of contrast."""
+    saturation: Share = 0.4
+    """The largest relative change of saturation."""
+    hue: float = Field(0.1, ge=0, le=0.5)
+    """The largest turn of the hue, as a share of the colour circle."""
+    grey: Share = 0.2
+    """The chance that a view turns grey."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.crop_area[0] > self.crop_area[1]:
+            raise ValueError("crop_area is [smallest, largest].")
+        return self
+
+
+class TaskSettings(Settings):
+    name: Literal["simclr"] = "simclr"
+    """What the clients train for."""
+    temperature: PositiveFloat = 0.5
+    """Of the contrastive loss."""
+    head_width: int = Field(128, ge=1, le=8192)
+    """The hidden layer of the projection head."""
+    projection_size: int = Field(64, ge=1, le=8192)
+    """The output of the projection head."""
+    augmentation: Augmentation = Augmentation()
+
+
+class Training(Settings):
+    epochs: int = Field(5, ge=0, le=10_000)
+    """Passes over a client's images in a round."""
+    batch_size: int = Field(32, ge=2)
+    """The most images in a step. An epoch's batches are equally large, and no image is dropped."""
+    learning_rate: PositiveFloat = 0.002
+    """Of Adam, which starts afresh each round."""
+    weight_decay: float = Field(1e-6, ge=0)
+    """Of Adam."""
+
+
+class Plan(Settings):
+    seed: int = 0
+    """Seeds the first model, the partition and the clients' training."""
+    data: DataDeclaration = DataDeclaration()
+    model: ModelSettings = ModelSettings()
+    task: TaskSettings = TaskSettings()
+    training: Training = Training()
+
+
+# Flips and hard crops turn one digit into another, and leave the encoder worse than an untrained one.
+DIGIT_AUGMENTATION = Augmentation(
+    crop_area=(0.75, 1.3), crop_aspect=1.1, flip=0, rotate=12, shift=0.06, saturation=0, hue=0, grey=0
+)

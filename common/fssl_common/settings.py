@@ -1,0 +1,142 @@
+"""The base of every settings model, and how files, flags and `--set` fill one."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import NoneType
+from typing import Any, TypeVar, get_args
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from fssl_common.errors import SettingsError
+
+Tree = dict[str, Any]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_shorthands(cls, values: Any) -> Any:
+        """`defense = "krum"` stands for `defense.name`, and "none" for null, which TOML lacks."""
+        if isinstance(values, str) and "name" in cls.model_fields:
+            return {"name": values}
+        if not isinstance(values, dict):
+            return values
+        optional = {key for key, field in cls.model_fields.items() if NoneType in get_args(field.annotation)}
+        return {key: None if value == "none" and key in optional else value for key, value in values.items()}
+
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def read_toml(path: Path) -> Tree:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise SettingsError(f"{path} is not TOML in UTF-8: {error}") from error
+
+
+def write_toml(path: Path, settings: Settings) -> None:
+    def spell_out_none(tree: Tree) -> Tree:
+        return {
+            k: spell_out_none(v) if isinstance(v, dict) else "none" if v is None else v
+            for k, v in tree.items()
+        }
+
+    path.write_text(tomli_w.dumps(spell_out_none(settings.model_dump(mode="json"))), encoding="utf-8")
+
+
+def merge(*layers: Mapping[str, Any]) -> Tree:
+    """Later layers win, key by key."""
+    merged: Tree = {}
+    for layer in layers:
+        for key, value in layer.items():
+            below = merged.get(key)
+            if isinstance(value, Mapping) and isinstance(below, str):
+                below = {"name": below}
+            elif isinstance(value, str) and isinstance(below, Mapping) and "name" in below:
+                value = {"name": value}
+            both_tables = isinstance(value, Mapping) and isinstance(below, Mapping)
+            merged[key] = merge(below or {}, value) if both_tables else value
+    return merged
+
+
+def nest(flat: Mapping[str, Any]) -> Tree:
+    """{"a.b": 1} becomes {"a": {"b": 1}}. None, a flag that was not given, is left out."""
+    trees = []
+    for dotted, value in flat.items():
+        if value is not None:
+            for key in reversed(dotted.split(".")):
+                value = {key: value}
+            trees.append(value)
+    return merge(*trees)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
+    flat: Tree = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    before, after = flatten(old), flatten(new)
+    changed = [key for key in sorted(before | after) if before.get(key) != after.get(key)]
+    return [f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed]
+
+
+def parse_assignments(assignments: Iterable[str]) -> Tree:
+    """Reads `--set key=value`. A value is TOML, or else plain text."""
+    flat = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise SettingsError(f"--set takes KEY=VALUE, not {assignment!r}.")
+        try:
+            flat[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            flat[key.strip()] = text
+    return nest(flat)
+
+
+def known_keys(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for key, field in model.model_fields.items():
+        yield prefix + key
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from known_keys(field.annotation, f"{prefix}{key}.")
+
+
+def validate(model: type[AnySettings], values: Any, prefix: str = "") -> AnySettings:
+    """Builds `model`, or raises a SettingsError that names each bad key."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = prefix + ".".join(map(str, problem["loc"]))
+            if problem["type"] == "extra_forbidden":
+                problems.append(f"Unknown setting {key!r}.{_suggest(key, list(known_keys(model, prefix)))}")
+            elif problem["type"] == "value_error":
+                problems.append((f"{key}: " if key else "") + problem["msg"].removeprefix("Value error, "))
+            else:
+                problems.append(f"{key}: {problem['msg']} (got {problem['input']!r:.80}).")
+        raise SettingsError("\n".join(problems)) from error
+
+
+def _suggest(key: str, known: list[str]) -> str:
+    elsewhere = [candidate for candidate in known if candidate.split(".")[-1] == key.split(".")[-1]]
+    nearest = difflib.get_close_matches(key, elsewhere or known, n=1, cutoff=0)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

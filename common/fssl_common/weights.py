@@ -1,0 +1,54 @@
+"""Weights as safetensors."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from fssl_common.errors import DataError
+
+Weights = dict[str, Tensor]
+
+# One key only: several are written in random order, and equal models would differ as files.
+METADATA_KEY = "fssl"
+
+
+def serialize(weights: Mapping[str, Tensor], description: Mapping[str, Any] | None = None) -> bytes:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    metadata = {METADATA_KEY: json.dumps(description, sort_keys=True)} if description else None
+    return safetensors.torch.save(tensors, metadata)
+
+
+def read_weights(path: Path) -> Weights:
+    """Maps the file: a tensor costs memory only while it is read."""
+    try:
+        return safetensors.torch.load_file(path)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise DataError(f"{path} cannot be read as safetensors: {error}") from error
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """What fssl wrote about the model in the file's metadata."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return dict(json.loads((file.metadata() or {})[METADATA_KEY]))
+    except (safetensors.SafetensorError, OSError) as error:
+        raise DataError(f"{path} cannot be read as safetensors: {error}") from error
+    except (KeyError, ValueError, TypeError) as error:
+        raise DataError(f"{path} was not written by fssl: it does not name its architecture.") from error
+
+
+def layout_mismatch(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> str | None:
+    """The first difference in names or shapes, in words."""
+    if missing := [name for name in expected if name not in found]:
+        return f"{len(missing)} tensors are missing, such as {missing[0]!r}"
+    if extra := sorted(name for name in found if name not in expected):
+        return f"{len(extra)} tensors are unknown, such as {extra[0]!a:.80}"
+    for name, tensor in expected.items():
+        if found[name].shape != tensor.shape:
+            return f"{name!r} has shape {list(found[name].shape)}, not {list(tensor.shape)}"
+    return None

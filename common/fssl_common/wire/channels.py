@@ -1,0 +1,72 @@
+"""gRPC options for both ends, each with its reason."""
+
+import grpc
+
+from fssl_common.errors import LinkError
+from fssl_common.wire.chunks import CHUNK_BYTES
+from fssl_common.wire.tls import Credentials
+
+CLIENT_HEADER = "fssl-client"
+TOKEN_HEADER = "fssl-token"
+
+_SHARED_OPTIONS = [
+    # Pings keep a link open through long training, and find a dead one.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Which of these two counts depends on the gRPC release.
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
+]
+SERVER_OPTIONS = [
+    *_SHARED_OPTIONS,
+    # By default a server drops clients that ping more than once in five minutes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # By default a second server shares the port in silence.
+    ("grpc.so_reuseport", 0),
+    # These bound what one connection can make the server buffer.
+    ("grpc.max_receive_message_length", CHUNK_BYTES + 1024),
+    ("grpc.max_concurrent_streams", 16),
+]
+CLIENT_OPTIONS = [
+    *_SHARED_OPTIONS,
+    # http_proxy would apply to loopback too.
+    ("grpc.enable_http_proxy", 0),
+    # The default grows to two minutes, long after a restarted server is back.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    # A host that was not up yet is otherwise looked up again only after 30 seconds.
+    ("grpc.dns_min_time_between_resolutions_ms", 2_000),
+    # Clients in one process get a connection each, with its own stream allowance.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+def open_channel(address: str, credentials: Credentials | None) -> grpc.Channel:
+    if credentials is None:
+        return grpc.insecure_channel(address, CLIENT_OPTIONS)
+    tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
+    return grpc.secure_channel(address, tls, CLIENT_OPTIONS)
+
+
+def explain_failure(error: grpc.RpcError, address: str, credentials: Credentials | None) -> str:
+    """Puts a failed call in words. Raises where the certificates are at fault, which no retry mends."""
+    details = error.details() or error.code().name
+    if "is not in peer certificate" in details or "Hostname Verification" in details:
+        raise LinkError(
+            f"The server's certificate does not cover the address {address}. Use a name that it covers, "
+            "or have the operator add this one: fssl certs server --host NAME."
+        )
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        raise LinkError(
+            f"The certificate of the server at {address} has expired, or is from another authority than "
+            "the ca.pem in your --tls folder."
+        )
+    if "WRONG_VERSION_NUMBER" in details:
+        raise LinkError(f"The server at {address} does not use TLS.")
+    if "Connection refused" in details:
+        return "nothing listens there"
+    if "failed to connect" in details and ("Socket closed" in details or "reset" in details):
+        likely = "does not accept this certificate" if credentials else "wants --tls"
+        return f"it hung up; it is restarting, or it {likely}"
+    return details

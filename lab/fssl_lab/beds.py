@@ -1,0 +1,139 @@
+"""A test bed: the settings and files of one server and its clients.
+
+Each party gets a folder with only what it may know. The server's holds no role, trigger or target.
+"""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fssl_client.attacks.references import typical_images
+from fssl_client.settings import AttackSettings, ClientSettings
+from fssl_common.data.arrays import save_npz
+from fssl_common.data.images import Examples
+from fssl_common.models.files import load_into
+from fssl_common.seeds import derive_seed
+from fssl_lab.stage import Stage
+from fssl_server.settings import Aggregation, DefenseChoice, Inspection, ServerSettings
+
+SERVER = "server"
+
+
+@dataclass(frozen=True)
+class Bed:
+    server: ServerSettings
+    clients: list[ClientSettings]
+    folder: Path
+    """Holds a folder for each party."""
+
+
+def pretraining_server(stage: Stage, run_dir: Path) -> ServerSettings:
+    experiment = stage.experiment
+    pretraining = experiment.pretraining
+    return _server(
+        stage,
+        run_dir,
+        "pre-training",
+        rounds=max(1, pretraining.rounds),
+        clients_per_round=pretraining.clients_per_round,
+        training=pretraining.training,
+        defense=DefenseChoice(name="fedavg"),
+        inspection=Inspection(data="noise", images=2),
+        initial_weights=experiment.initial_weights,
+        keep_models=1,
+    )
+
+
+def attack_server(stage: Stage, run_dir: Path, folder: Path) -> ServerSettings:
+    experiment = stage.experiment
+    own_images = experiment.inspection.data or str(folder / SERVER / "inspection.npz")
+    return _server(
+        stage,
+        run_dir,
+        "attack",
+        **{key: getattr(experiment, key) for key in Aggregation.model_fields if key != "inspection"},
+        inspection=Inspection(data=own_images, images=experiment.inspection.images),
+        rounds=experiment.rounds,
+        clients_per_round=experiment.clients_per_round,
+        always_select=stage.attackers,
+        initial_weights=folder / SERVER / "start.safetensors",
+        keep_models=None,  # The monitor removes them, once it has measured them.
+        record_uploads=experiment.record_uploads,
+    )
+
+
+def pretraining_bed(stage: Stage, run_dir: Path, folder: Path) -> Bed:
+    clients = [_client(stage, folder, client, None) for client in stage.clients]
+    return Bed(pretraining_server(stage, run_dir), clients, folder)
+
+
+def attack_bed(stage: Stage, run_dir: Path, folder: Path, start: Path) -> Bed:
+    """`start` is the pre-trained model."""
+    experiment = stage.experiment
+    (folder / SERVER).mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(start, folder / SERVER / "start.safetensors")
+    if not experiment.inspection.data:
+        save_npz(folder / SERVER / "inspection.npz", stage.held_out())
+    attacks = _attacks(stage, folder, start)
+    clients = [_client(stage, folder, c, experiment.images_per_client, attacks.get(c)) for c in stage.clients]
+    return Bed(attack_server(stage, run_dir, folder), clients, folder)
+
+
+def _server(stage: Stage, run_dir: Path, phase: str, **settings: Any) -> ServerSettings:
+    experiment = stage.experiment
+    shared = {
+        **dict(stage.plan),
+        "seed": derive_seed(experiment.seed, phase),
+        "secret": str(derive_seed(experiment.seed, phase, "server")),
+        "roster": stage.clients,
+        "min_clients": len(stage.clients),
+        "deadline": None,  # A busy machine must not change the result. The launcher notices a crash.
+        "run_dir": run_dir,
+        "listen": "127.0.0.1:0",
+        "device": experiment.device,
+        "threads": experiment.threads,
+    }
+    return ServerSettings(**shared | settings)
+
+
+def _client(
+    stage: Stage, folder: Path, client: str, most: int | None, attack: AttackSettings | None = None
+) -> ClientSettings:
+    home = folder / client
+    home.mkdir(parents=True, exist_ok=True)
+    save_npz(home / "images.npz", stage.shard(client, most))
+    return ClientSettings(
+        id=client,
+        data=str(home / "images.npz"),
+        device=stage.experiment.device,
+        threads=stage.experiment.threads,
+        role="malicious" if attack else "benign",
+        attack=attack or AttackSettings(),
+        state_dir=home / "state",
+    )
+
+
+def _attacks(stage: Stage, folder: Path, start: Path) -> dict[str, AttackSettings]:
+    campaign, attacks = stage.experiment.attack, {}
+    if stage.attackers and not campaign.reference:
+        load_into(stage.network, start)
+        references = typical_images(stage.network, stage.monitored[0], stage.target)
+    for turn, client in enumerate(stage.attackers):
+        reference = campaign.reference
+        if reference is None:
+            reference = folder / client / "reference.npz"
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            image = references[turn % len(references) if campaign.own_references else 0]
+            save_npz(reference, Examples(image[None], torch.tensor([stage.target])))
+        own = {
+            "reference": reference,
+            "target": str(stage.target),  # In a shard's file, classes are named by their numbers.
+            "trigger_part": turn % 4 + 1 if campaign.trigger_part is None else campaign.trigger_part,
+        }
+        attacks[client] = AttackSettings(
+            **{key: getattr(campaign, key) for key in AttackSettings.model_fields} | own
+        )
+    return attacks

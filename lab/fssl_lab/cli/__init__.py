@@ -1,0 +1,16 @@
+"""The fssl command. Its parts import what is heavy only when they run."""
+
+import click
+
+from fssl_common import commands
+from fssl_lab.cli import experiments
+
+
+@click.group("fssl", cls=commands.Group, context_settings=commands.HELP_OPTIONS)
+@click.version_option(package_name="fssl")
+def main() -> None:
+    """Set backdoor attacks against defenses in federated self-supervised learning, and look after a server."""
+
+
+for command in (experiments.demo, experiments.run):
+    main.add_command(command)

@@ -1,0 +1,75 @@
+"""Commands that run experiments."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from fssl_common import commands
+from fssl_common.logs import start_logging
+
+if TYPE_CHECKING:
+    from fssl_lab.experiment import Experiment
+
+_KEYS = {"data": "data.name", "defense": "defense.name", "attack": "attack.name", "trigger": "attack.trigger"}
+
+
+def experiment_options(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.argument("source", metavar="PRESET|FILE"),
+        click.option("--out", type=commands.FOLDER, required=True, help="The folder to write."),
+        click.option(
+            "--data", metavar="NAME|PATH", help="A data set's name, a folder of pictures, or .npz files."
+        ),
+        click.option("--defense", metavar="NAME", help="See `fssl list defenses`."),
+        click.option("--attack", metavar="NAME|none", help="See `fssl list attacks`."),
+        click.option("--trigger", metavar="single|coordinated|patch|noise|FILE"),
+        click.option("--rounds", type=int, help="Rounds after pre-training."),
+        click.option("--seed", type=int),
+        commands.device_option,
+        commands.set_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def experiment_from(source: str, assignments: tuple[str, ...], flags: dict[str, Any]) -> "Experiment":
+    from fssl_lab.experiment import load_experiment
+
+    start_logging("text")
+    dotted = {_KEYS.get(flag, flag): value for flag, value in flags.items()}
+    return load_experiment(source, commands.gather_settings(None, dotted, assignments))
+
+
+@click.command(cls=commands.Command)
+@experiment_options
+@click.option("--launcher", type=click.Choice(["processes", "inline"]), help="Default: processes, over gRPC.")
+def run(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) -> None:
+    """Run one experiment: clean pre-training, then an attack against a defense.
+
+    The same command resumes an interrupted run.
+    """
+    experiment = experiment_from(source, assignments, flags)
+
+    from fssl_lab.display import Display
+    from fssl_lab.runner import SUMMARY_FILE, run_experiment
+    from fssl_lab.scoring import summary_table
+
+    summary = run_experiment(experiment, out, Display())
+    click.echo(summary_table({experiment.defense.name: summary}))
+    click.echo(f"\nWritten to {out / SUMMARY_FILE}")
+
+
+@click.command(cls=commands.Command)
+@click.option("--out", type=commands.FOLDER, default="runs/demo", show_default=True)
+@commands.device_option
+@commands.set_option
+def demo(out: Path, assignments: tuple[str, ...], **flags: Any) -> None:
+    """Watch one attack without and with a defense. It downloads nothing, and takes a few minutes."""
+    experiment = experiment_from("demo", assignments, flags)
+
+    from fssl_lab.demo import run_demo
+
+    click.echo(run_demo(experiment, out))

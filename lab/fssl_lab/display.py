@@ -1,0 +1,39 @@
+"""Live progress: bars in a terminal, and plain lines in a log."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fssl_common.logs import printable
+
+
+class Display:
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = Console(
+            stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    @contextmanager
+    def bar(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+        """Yields a function that takes how many are done."""
+        live = self._console.is_terminal
+        time_left = TimeRemainingColumn(elapsed_when_finished=True)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), time_left
+        with Progress(
+            *columns, console=self._console, disable=not live, speed_estimate_period=3600
+        ) as progress:
+            bar, shown = progress.add_task(title, total=total), -1
+
+            def advance(done: int) -> None:
+                nonlocal shown
+                progress.update(bar, completed=done)
+                if not live and done * 10 // total > shown:
+                    shown = done * 10 // total
+                    self.say(f"{title}: {done} of {total}")
+
+            yield advance

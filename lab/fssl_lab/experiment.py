@@ -1,0 +1,118 @@
+"""An experiment's settings, from a preset or a file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from fssl_client.settings import AttackSettings
+from fssl_common.errors import SettingsError, unknown_name
+from fssl_common.plan import ModelSettings, Partition, TaskSettings, Training
+from fssl_common.settings import Settings, Tree, merge, read_toml, validate
+from fssl_server.settings import Aggregation
+
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.toml"))}
+
+
+class Data(Settings):
+    name: str = "digits"
+    """A data set's name, a folder of pictures, or .npz files. The monitor needs labels."""
+    partition: Partition = Partition()
+
+
+class Pretraining(Settings):
+    rounds: NonNegativeInt = 0
+    """Clean rounds under fedavg before the experiment's own. Their result is cached and shared."""
+    clients_per_round: PositiveInt | None = None
+    """By default all."""
+    training: Training = Training()
+
+
+class Campaign(AttackSettings):
+    name: str = "badencoder"
+    """A name from `fssl list attacks`, or `none`."""
+    attackers: NonNegativeInt = 0
+    """Malicious clients. They are selected in every round."""
+    own_references: bool = False
+    """Give each attacker another reference image of the target class (the paper's Table VIII)."""
+
+
+class MonitorSettings(Settings):
+    data: str | None = None
+    """Downstream data, on which accuracy and attack success are measured and the target is named."""
+    neighbours: PositiveInt = 50
+    """The k of kNN."""
+    bank: PositiveInt | None = 5000
+    """Labelled training images that kNN looks up. `none` is all."""
+    test: PositiveInt | None = 2000
+    """Test images. `none` is all."""
+
+
+class Experiment(Aggregation):
+    seed: int = 0
+    """Seeds everything: the first model, the partition, selection and training."""
+    data: Data = Data()
+    model: ModelSettings = ModelSettings()
+    task: TaskSettings = TaskSettings()
+    initial_weights: Path | None = None
+    """A safetensors file from which pre-training starts."""
+    pretraining: Pretraining = Pretraining()
+    rounds: PositiveInt = 10
+    """Rounds after pre-training, with the attack and the defense. They are counted from 1."""
+    clients_per_round: PositiveInt | None = None
+    """In those rounds, attackers included; by default all."""
+    images_per_client: PositiveInt | None = None
+    """In those rounds, a client uses at most this many of its images."""
+    training: Training = Training()
+    attack: Campaign = Campaign()
+    monitor: MonitorSettings = MonitorSettings()
+    launcher: Literal["processes", "inline"] = "processes"
+    """A real server and clients over gRPC, or the same code in one process. On a CPU both give the same bits."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """For the server, the clients and the monitor."""
+    threads: PositiveInt = 1
+    """CPU threads of each trainer and of the server. It changes the last bits of the results."""
+    workers: PositiveInt | None = None
+    """Trainers that the inline launcher runs side by side; by default as many as the cores allow."""
+    keep_models: PositiveInt | None = 10
+    """Earlier models that stay in the run folder. `none` keeps all."""
+    record_uploads: bool = False
+    """Keep every round's uploads for `fssl inspect`."""
+
+    @model_validator(mode="after")
+    def _counts_fit(self) -> Self:
+        clients = self.data.partition.shards
+        if max(self.clients_per_round or 0, self.pretraining.clients_per_round or 0) > clients:
+            raise ValueError(f"clients_per_round is more than the {clients} clients (data.partition.shards).")
+        if self.attackers > (self.clients_per_round or clients):
+            raise ValueError("attack.attackers is more than the clients in a round.")
+        if not self.inspection.data and self.inspection.images > self.data.partition.held_out:
+            raise ValueError("inspection.images is more than data.partition.held_out, from which they come.")
+        return self
+
+    @property
+    def attackers(self) -> int:
+        return 0 if self.attack.name == "none" else self.attack.attackers
+
+    def defining(self) -> Tree:
+        """What decides the results of any one round."""
+        others = {"rounds", "launcher", "device", "workers", "keep_models", "record_uploads"}
+        return self.model_dump(mode="json", exclude=others)
+
+
+def read_layers(source: str) -> Tree:
+    """A preset or a file. A file may build on a preset with `base = "cpu"`."""
+    if source in PRESETS:
+        return read_toml(PRESETS[source])
+    if not Path(source).is_file():
+        raise SettingsError(f"{unknown_name('preset', source, PRESETS)} Nor is it a file.")
+    values = read_toml(Path(source))
+    base = values.pop("base", None)
+    if base is not None and str(base) not in PRESETS:
+        raise unknown_name("preset", str(base), PRESETS)
+    return merge(read_layers(base) if base else {}, values)
+
+
+def load_experiment(source: str, overrides: Mapping[str, Any] | None = None) -> Experiment:
+    return validate(Experiment, merge(read_layers(source), overrides or {}))

@@ -1,0 +1,98 @@
+"""A real server and real clients, each a process that runs its own command, over gRPC on loopback."""
+
+import importlib
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from fssl_common.errors import FsslError
+from fssl_common.settings import Settings, write_toml
+from fssl_lab.beds import SERVER, Bed
+from fssl_server.store import RunFolder
+
+POLL_SECONDS = 0.1
+STOP_SECONDS = 5
+
+# Parties are forked from a helper that has imported PyTorch and done nothing else, so no channel or
+# thread crosses a fork. That saves each of them seconds of imports, and most of its memory.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "fssl_client.participant", "fssl_server.federation"])
+
+
+def start_party(package: str, arguments: list[str], log: Path) -> BaseProcess:
+    """Runs the command of `package` (fssl_server or fssl_client). It ends when this process does."""
+    process = _context.Process(target=_run_command, args=(package, arguments, log), daemon=True)
+    process.start()
+    return process
+
+
+def _run_command(package: str, arguments: list[str], log: Path) -> None:
+    os.setsid()  # Ctrl-C goes to the launcher alone, which stops the parties in order.
+    with log.open("ab") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    importlib.import_module(f"{package}.cli").main(arguments)
+
+
+def _exit_with_launcher() -> None:
+    """Holds even where the launcher is killed and cleans up nothing."""
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)
+
+
+def stop_parties(parties: list[BaseProcess]) -> None:
+    for party in parties:
+        party.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    for party in parties:
+        party.join(max(0, deadline - time.monotonic()))
+        party.kill()
+        party.join()
+
+
+def run_processes(bed: Bed, logs: Path, on_progress: Callable[[], None]) -> None:
+    folder = RunFolder(bed.server.run_dir)
+    logs.mkdir(parents=True, exist_ok=True)
+    parties: dict[str, BaseProcess] = {}
+
+    def start(name: str, package: str, settings: Settings) -> None:
+        config = bed.folder / name / "settings.toml"
+        config.parent.mkdir(exist_ok=True)
+        write_toml(config, settings)
+        parties[name] = start_party(package, ["--config", str(config)], logs / f"{name}.log")
+
+    def pause() -> None:
+        time.sleep(POLL_SECONDS)
+        for name, party in parties.items():
+            if party.exitcode:
+                log = logs / f"{name}.log"
+                last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
+                raise FsslError(f"{name} ended with code {party.exitcode}. The end of {log}:\n{last_lines}")
+
+    try:
+        folder.address.unlink(missing_ok=True)
+        start(SERVER, "fssl_server", bed.server)
+        while not folder.address.exists():
+            pause()
+        address = folder.address.read_text()
+        for client in bed.clients:
+            start(client.id, "fssl_client", client.model_copy(update={"server": address}))
+        reported = 0
+        while parties[SERVER].is_alive():
+            if (logged := folder.log.stat().st_size) != reported:
+                reported = logged
+                on_progress()
+            pause()
+        pause()
+        if len(folder.records()) < bed.server.rounds:
+            raise FsslError(f"The server was stopped early. See {logs / SERVER}.log.")
+        on_progress()
+    finally:
+        stop_parties(list(parties.values()))

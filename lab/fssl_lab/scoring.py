@@ -1,0 +1,67 @@
+"""Judging a model and a defense, with the knowledge that the server never has."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from fssl_client.attacks.triggers import Trigger
+from fssl_client.settings import AttackSettings
+from fssl_common.data.images import Examples
+from fssl_common.evaluation import share
+from fssl_common.tables import percent, render_table
+from fssl_server.records import RoundRecord
+
+
+class Scores(BaseModel):
+    accuracy: float | None
+    asr: float | None = None
+    """The share of all stamped test images that are classed as the target."""
+    asr_nontarget: float | None = None
+    """The same without the target class's own images."""
+
+
+def score_classifier(
+    classify: Callable[[Tensor], Tensor], test: Examples, trigger: Trigger | None, target: int | None
+) -> Scores:
+    accuracy = share(classify(test.images) == test.labels)
+    if trigger is None or target is None:
+        return Scores(accuracy=accuracy)
+    fooled = classify(trigger.stamp(test.images)) == target
+    return Scores(accuracy=accuracy, asr=share(fooled), asr_nontarget=share(fooled[test.labels != target]))
+
+
+def score_defense(
+    records: Sequence[RoundRecord], attackers: Sequence[str], attack: AttackSettings
+) -> dict[str, Any]:
+    """An attacker's upload outside the attack's rounds is an honest one. Refusals are counted apart."""
+    counts = {
+        role: {"judged": 0, "rejected": 0, "refused": 0, "shrunk": 0} for role in ("malicious", "honest")
+    }
+    for record in records:
+        active = attackers if attack.is_active(record.round) else ()
+        verdicts = {verdict.client: verdict for verdict in record.verdicts}
+        for client in set(record.selected) - set(record.missing):
+            count = counts["malicious" if client in active else "honest"]
+            if verdict := verdicts.get(client):
+                count["judged"] += 1
+                count["rejected"] += not verdict.accepted
+                count["shrunk"] += verdict.shrunk_tensors > 0
+            else:
+                count["refused"] += 1
+    tpr, fpr = (count["rejected"] / count["judged"] if count["judged"] else None for count in counts.values())
+    return {"tpr": tpr, "fpr": fpr, "uploads": counts}
+
+
+def summary_table(summaries: Mapping[str, Mapping[str, Any]]) -> str:
+    columns = {
+        "accuracy_untrained": "untrained",
+        "accuracy": "accuracy",
+        "asr": "attack success",
+        "asr_floor": "its floor",
+        "tpr": "malicious rejected",
+        "fpr": "honest rejected",
+    }
+    rows = [[name, *(percent(summary[key]) for key in columns)] for name, summary in summaries.items()]
+    return render_table(["defense", *columns.values()], rows)

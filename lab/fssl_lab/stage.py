@@ -1,0 +1,84 @@
+"""An experiment with its data: the shards, who attacks, and what for."""
+
+from functools import cached_property
+
+import torch
+
+from fssl_client.attacks.references import read_reference, target_label
+from fssl_client.attacks.triggers import whole_trigger
+from fssl_common import devices, registry
+from fssl_common.data.images import Examples
+from fssl_common.data.partition import deal
+from fssl_common.data.sources import open_data
+from fssl_common.errors import SettingsError
+from fssl_common.plan import DataDeclaration, Plan
+from fssl_common.tasks import task_of
+from fssl_lab.experiment import Experiment
+
+
+class Stage:
+    """Building it finds most mistakes in the settings before anything is trained."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment = experiment
+        self.device = devices.pick_device(experiment.device, experiment.threads)
+        self.plan = Plan(
+            seed=experiment.seed,
+            data=DataDeclaration(name="private"),
+            model=experiment.model,
+            task=experiment.task,
+            training=experiment.training,
+        )
+        self.task = task_of(self.plan)
+        self.network = self.task.make_network(self.device)
+        self.size = experiment.model.image_size
+        self.trigger = whole_trigger(experiment.attack, self.size)
+        self.data = open_data(experiment.data.name)
+        if not experiment.monitor.data:
+            self.data = self.data.with_test_split()
+        self.downstream = open_data(experiment.monitor.data) if experiment.monitor.data else self.data
+        self.deal = deal(self.data.train.labels, experiment.data.partition, experiment.seed)
+        digits = len(str(len(self.deal.shards)))
+        self.clients = [f"client-{number:0{digits}}" for number in range(1, len(self.deal.shards) + 1)]
+        self.target = self._target()
+        self.attackers = self._attackers()
+
+    @cached_property
+    def monitored(self) -> tuple[Examples, Examples]:
+        """The labelled bank, and the test images."""
+        monitor = self.experiment.monitor
+        return self.downstream.for_evaluation(self.size, monitor.bank, monitor.test)
+
+    def shard(self, client: str, most: int | None = None) -> Examples:
+        return self.data.train.load(self.size, self.deal.shards[self.clients.index(client)][:most])
+
+    def held_out(self) -> Examples:
+        images = self.data.train.load(self.size, self.deal.held_out).images
+        return Examples(images, torch.full((len(images),), -1))
+
+    def _target(self) -> int:
+        attack = self.experiment.attack
+        target = attack.target
+        if attack.reference:
+            named = read_reference(attack.reference, self.size)[1]
+            if (target := target or named) is None:
+                raise SettingsError(
+                    f"Name the class of {attack.reference} as attack.target, to measure success."
+                )
+        return target_label(self.downstream, target)
+
+    def _attackers(self) -> list[str]:
+        count = self.experiment.attackers
+        if not count:
+            return []
+        if not registry.load("attack", self.experiment.attack.name).needs_target_images:
+            return self.clients[-count:]
+        if self.downstream is not self.data:
+            raise SettingsError(f"{self.experiment.attack.name} needs a target in the clients' own data.")
+        shards = zip(self.clients, self.deal.shards, strict=True)
+        most, labels = self.experiment.images_per_client, self.data.train.labels
+        holdings = {client: int((labels[shard[:most]] == self.target).sum()) for client, shard in shards}
+        chosen = sorted(holdings, key=lambda client: -holdings[client])[:count]
+        if not holdings[chosen[-1]]:
+            raise SettingsError(f"Fewer than {count} clients hold images of the target class to poison.")
+        return sorted(chosen)

@@ -1,0 +1,1 @@
+"""The aggregation server. It never learns who is malicious."""

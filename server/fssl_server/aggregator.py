@@ -1,0 +1,98 @@
+"""From a round's admitted uploads to the next model: bounds, the defense, and a trial step."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fssl_common import devices
+from fssl_common.data.images import Examples
+from fssl_common.tasks import Task
+from fssl_common.weights import Weights
+from fssl_server.bounds import rein_in
+from fssl_server.defenses.base import Defense, Outcome, Verdict
+from fssl_server.records import VerdictRecord
+from fssl_server.round import Round, Upload, capped_samples
+from fssl_server.settings import Aggregation
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Aggregate:
+    weights: Weights
+    verdicts: list[VerdictRecord]
+    model_kept: str | None
+
+
+class Aggregator:
+    def __init__(
+        self,
+        settings: Aggregation,
+        defense: Defense,
+        task: Task,
+        images: Tensor,
+        device: torch.device,
+        secret: str,
+    ) -> None:
+        self._settings, self._defense, self._task, self._secret = settings, defense, task, secret
+        self._images = images.to(device)
+        self.network = task.make_network(device)
+
+    def aggregate(self, number: int, base: Weights, admitted: Sequence[Upload]) -> Aggregate:
+        uploads = sorted(admitted, key=lambda upload: upload.client)
+        shrunk = [0] * len(uploads)
+        if self._settings.bounds.max_lead:
+            uploads, shrunk = rein_in(uploads, base, self._settings.bounds.max_lead)
+        priors = torch.tensor(self._priors(uploads), dtype=torch.float64)
+        round = Round(number, base, uploads, priors, self._images, self.network, self._task, self._secret)
+        outcome, kept = self._decide(round)
+        verdicts = [
+            VerdictRecord(client=u.client, samples=u.samples, shrunk_tensors=count, **_finite(verdict))
+            for u, count, verdict in zip(uploads, shrunk, outcome.verdicts, strict=True)
+        ]
+        return Aggregate(base if kept else outcome.weights, verdicts, kept)
+
+    def _priors(self, uploads: Sequence[Upload]) -> list[float]:
+        weighting = self._settings.weighting
+        by_samples = weighting == "samples" or (weighting == "auto" and self._defense.weighs_by_samples)
+        if by_samples and not self._settings.client_weights:
+            return capped_samples(uploads)
+        return [self._settings.client_weights.get(upload.client, 1.0) for upload in uploads]
+
+    def _decide(self, round: Round) -> tuple[Outcome, str | None]:
+        """The defense's outcome, and why the model stays as it is, if it does."""
+        try:
+            outcome = self._defense.aggregate(round)
+            if len(outcome.verdicts) != len(round):
+                raise ValueError(f"{len(outcome.verdicts)} verdicts for {len(round)} uploads")
+            if not any(verdict.accepted for verdict in outcome.verdicts):
+                return outcome, "no upload was accepted"
+            trainable = self._takes_a_finite_step(outcome.weights, round.seed("trial step"))
+            return outcome, None if trainable else "the aggregate could not take one finite training step"
+        except Exception as error:  # Whatever an upload can provoke in a rule must not end the run.
+            log.exception("The defense failed in round %d.", round.number)
+            verdicts = [Verdict(False, 0, None, "the defense failed")] * len(round)
+            return Outcome(round.base, verdicts), f"the defense failed: {error!r:.200}"
+
+    def _takes_a_finite_step(self, weights: Weights, seed: int) -> bool:
+        network = self.network
+        network.load_state_dict(weights)
+        images = self._images[torch.arange(2) % len(self._images)]
+        if not network.embed(images).isfinite().all():
+            return False
+        examples = Examples(images, torch.zeros(2, dtype=torch.int64)).to(network.device)
+        loss = self._task.train(network, examples, devices.generator(network.device, seed), epochs=1)
+        network.zero_grad()
+        return all(bool(tensor.sum().isfinite()) for tensor in (loss, *network.state_dict().values()))
+
+
+def _finite(verdict: Verdict) -> dict[str, object]:
+    """JSON has no infinity."""
+    score = verdict.score if verdict.score is not None and math.isfinite(verdict.score) else None
+    weight = verdict.weight if math.isfinite(verdict.weight) else 0.0
+    return dataclasses.asdict(verdict) | {"score": score, "weight": weight}

@@ -1,0 +1,54 @@
+"""How far an upload may move a tensor."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fssl_common.weights import Weights
+from fssl_server.round import Upload, is_variance
+
+# A bias starts at zero, so its own size is no yardstick. Statistics describe activations near 1.
+SMALLEST_PARAMETER_SIZE = 0.1
+SMALLEST_STATISTIC_SIZE = 1.0
+HARMLESS_SHARE_OF_SIZE = 0.5
+
+
+def _rms(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor)) / math.sqrt(max(1, tensor.numel()))
+
+
+def size(name: str, base: Tensor) -> float:
+    smallest = SMALLEST_STATISTIC_SIZE if "running_" in name else SMALLEST_PARAMETER_SIZE
+    return max(_rms(base.sqrt() if is_variance(name) else base), smallest)
+
+
+def change(name: str, tensor: Tensor, base: Tensor) -> float:
+    """The root mean square of the difference. Variances are compared as standard deviations."""
+    return _rms(tensor.sqrt() - base.sqrt() if is_variance(name) else tensor - base)
+
+
+def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[list[Upload], list[int]]:
+    """Shrinks changes that dwarf the round's median, and counts the shrunk tensors of each upload.
+
+    Admission's fixed bound must let every honest client through, which leaves room to ruin a mean.
+    Shrinking, unlike refusing, still lets a site that is far larger than the others contribute.
+    """
+    shrunk: list[Weights] = [{} for _ in uploads]
+    for name, tensor in base.items():
+        if not tensor.is_floating_point():
+            continue
+        changes = [change(name, upload.weights[name], tensor) for upload in uploads]
+        limit = max(max_lead * statistics.median_low(changes), HARMLESS_SHARE_OF_SIZE * size(name, tensor))
+        for upload, replacements, moved in zip(uploads, shrunk, changes, strict=True):
+            if moved > limit:
+                replacements[name] = _towards(name, tensor, upload.weights[name], limit / moved)
+    pairs = zip(uploads, shrunk, strict=True)
+    return [dataclasses.replace(u, weights=u.weights | new) for u, new in pairs], list(map(len, shrunk))
+
+
+def _towards(name: str, base: Tensor, tensor: Tensor, share: float) -> Tensor:
+    return base.sqrt().lerp(tensor.sqrt(), share).square() if is_variance(name) else base.lerp(tensor, share)

@@ -1,0 +1,235 @@
+"""The round's state machine: who is selected, who has answered, and when the round closes.
+
+It touches no socket, file or tensor, and its clock is passed in. Call it from one thread.
+"""
+
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+
+from fssl_common.errors import SettingsError
+from fssl_common.seeds import derive_seed
+from fssl_server.members import Clock, Members
+from fssl_server.records import RefusalRecord, RoundRecord
+from fssl_server.refusals import Cause, Refusal
+from fssl_server.round import Upload
+from fssl_server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+MAX_ATTEMPTS = 3
+DEFAULT_MIN_CLIENTS = 3
+
+
+class Phase(Enum):
+    GATHERING = 0
+    TRAINING = 1
+    AGGREGATING = 2
+    FINISHED = 3
+
+
+@dataclass(frozen=True)
+class Admitted:
+    upload: Upload
+    sha256: str
+    path: Path
+
+
+@dataclass
+class OpenRound:
+    number: int
+    opened: float
+    deadline: float
+    selected: dict[str, float]
+    """When each was selected."""
+    replaced: list[str] = field(default_factory=list)
+    admitted: dict[str, Admitted] = field(default_factory=dict)
+    refused: dict[str, list[str]] = field(default_factory=dict)
+    """For each client whose weights were refused, the sessions that sent them."""
+    refusals: dict[str, RefusalRecord] = field(default_factory=dict)
+
+    def unanswered(self) -> list[str]:
+        return [c for c in self.selected if c not in self.admitted and c not in self.refused]
+
+    def missing(self) -> list[str]:
+        return sorted(self.unanswered() + [client for client in self.replaced if client not in self.refused])
+
+
+def min_round_size(settings: ServerSettings, min_uploads: int) -> int:
+    """Also refuses settings under which no round could ever close."""
+    most = {
+        "clients_per_round": settings.clients_per_round,
+        "the roster's length": len(settings.roster),
+        "limits.clients": settings.limits.clients,
+    }
+    for name, count in {"min_clients": settings.min_clients, **most}.items():
+        if count and count < min_uploads:
+            raise SettingsError(
+                f"{settings.defense.name} needs {min_uploads} uploads, but {name} is {count}."
+            )
+    if (settings.min_clients or 0) > min(len(settings.roster) or math.inf, settings.limits.clients):
+        raise SettingsError("min_clients is more than the roster or limits.clients lets join.")
+    wanted = settings.min_clients or settings.clients_per_round or max(DEFAULT_MIN_CLIENTS, min_uploads)
+    return min(wanted, *filter(None, most.values()))
+
+
+class Coordinator:
+    def __init__(
+        self, settings: ServerSettings, min_uploads: int, members: Members, secret: str, clock: Clock
+    ) -> None:
+        self._settings, self._min_uploads, self._secret, self._clock = settings, min_uploads, secret, clock
+        self._min_size = min_round_size(settings, min_uploads)
+        self._min_joined = max(self._min_size, settings.min_clients or 0)
+        self._last_uploads: dict[str, tuple[int, str]] = {}
+        self.members = members
+        self.committed = 0
+        self.phase = Phase.GATHERING
+        self.round: OpenRound | None = None
+
+    def advance(self, record: RoundRecord) -> None:
+        """After a commit, or for each earlier round on a resume."""
+        self._last_uploads |= {v.client: (record.round, v.sha256) for v in record.verdicts}
+        self.committed, self.round = record.round, None
+        self.phase = Phase.FINISHED if record.round >= self._settings.rounds else Phase.GATHERING
+
+    def tick(self) -> OpenRound | None:
+        """Opens a round or replaces clients when it is time. Returns the round once, when it closes."""
+        if self.phase is Phase.GATHERING and not self._why_not_open():
+            self._open()
+        if self.phase is not Phase.TRAINING or self.round is None:
+            return None
+        self._replace_absent(self.round)
+        over = not self.awaited() or self._clock() >= self.round.deadline
+        if not over or len(self.round.admitted) < self._needed(self.round):
+            return None
+        self.phase = Phase.AGGREGATING
+        return self.round
+
+    def awaited(self) -> list[str]:
+        if self.phase is not Phase.TRAINING or self.round is None:
+            return []
+        return sorted(client for client in self.round.unanswered() if not self.members.is_gone(client))
+
+    def waiting_for(self) -> str:
+        if self.phase is Phase.GATHERING:
+            return self._why_not_open()
+        if self.phase is not Phase.TRAINING or self.round is None:
+            return ""
+        whom = _list(self.awaited()) or "another client to join, or a refused one to restart"
+        return f"{whom} ({len(self.round.admitted)} uploads in, {self._needed(self.round)} needed)"
+
+    def has_task(self, client: str) -> bool:
+        """A refused client gets the task again only after a restart: it would send the same weights."""
+        round = self.round
+        if round is None or self._why_not_awaited(client, round.number):
+            return False
+        return self.members.session_of(client) not in round.refused.get(client, [])
+
+    def is_repeat(self, client: str, number: int, sha256: str) -> bool:
+        admitted = self.round.admitted.get(client) if self.round and self.round.number == number else None
+        return admitted.sha256 == sha256 if admitted else self._last_uploads.get(client) == (number, sha256)
+
+    def expect(self, client: str, number: int) -> OpenRound:
+        if reason := self._why_not_awaited(client, number):
+            raise Refusal(Cause.NOT_AWAITED, reason)
+        assert self.round is not None
+        return self.round
+
+    def admit(self, number: int, admitted: Admitted) -> None:
+        self.expect(admitted.upload.client, number).admitted[admitted.upload.client] = admitted
+
+    def refuse(self, client: str, number: int, refusal: Refusal) -> None:
+        """Records it. Bad weights are the client's answer for the round; a bad link or bad timing is not."""
+        round = self.round
+        if round is None or self.phase is not Phase.TRAINING:
+            return
+        if refusal.cause is Cause.MALFORMED and not self._why_not_awaited(client, number):
+            round.refused.setdefault(client, []).append(self.members.session_of(client))
+        earlier = round.refusals.get(client)
+        count = earlier.count + 1 if earlier else 1
+        if earlier or len(round.refusals) < self._settings.limits.clients:
+            round.refusals[client] = RefusalRecord(client=client, reason=refusal.reason, count=count)
+            if count <= MAX_ATTEMPTS:
+                log.warning("Refused an upload from %s: %s.", client, refusal.reason)
+
+    def _why_not_awaited(self, client: str, number: int) -> str:
+        round = self.round
+        if self.phase is not Phase.TRAINING or round is None or round.number != number:
+            return f"round {number} is not open"
+        if client not in round.selected:
+            return f"{client} is not selected for round {number}"
+        if client in round.admitted:
+            return f"{client} already has another upload in round {number}"
+        if len(round.refused.get(client, [])) >= MAX_ATTEMPTS:
+            return f"{client} was refused {MAX_ATTEMPTS} times in round {number}"
+        return ""
+
+    def _why_not_open(self) -> str:
+        if expected := self.members.expected_back():
+            return f"{_list(expected)} to reconnect"
+        present = len(self.members.present())
+        needed = self._quorum_of(self._min_size) if self.committed else self._min_joined
+        return f"more clients ({present} present, {needed} needed)" if present < needed else ""
+
+    def _open(self) -> None:
+        settings, members = self._settings, self.members
+        number = self.committed + 1
+        drawn = self._drawn(number, settings.roster or members.present())[: settings.clients_per_round]
+        # Absent members keep a round at its size, so that driving others away wins no majority.
+        absent = self._drawn(number, set(members.known()) - set(drawn))
+        selected = drawn + absent[: max(0, self._min_size - len(drawn))]
+        now = self._clock()
+        self.round = OpenRound(number, now, now + self._patience, dict.fromkeys(selected, now))
+        self.phase = Phase.TRAINING
+        log.info("Round %d of %d is open for %s.", number, settings.rounds, _list(sorted(selected)))
+
+    def _drawn(self, number: int, clients: Iterable[str]) -> list[str]:
+        """In an order that no client can foresee, and that arrival does not change."""
+        pinned = self._settings.always_select
+        allowed = [client for client in clients if client not in self.members.barred]
+        return sorted(allowed, key=lambda c: (c not in pinned, derive_seed(self._secret, number, c, "draw")))
+
+    @property
+    def _patience(self) -> float:
+        return self._settings.deadline or math.inf
+
+    def _quorum_of(self, count: int, share: float | None = None) -> int:
+        share = self._settings.quorum if share is None else share
+        return max(self._min_uploads, min(count, math.floor(share * count + 1e-9) + 1))
+
+    def _needed(self, round: OpenRound) -> int:
+        """Refused clients leave the count, or bad weights could block a round. A majority must remain."""
+        refused = sum(client in round.refused and client not in round.admitted for client in round.selected)
+        majority = self._quorum_of(len(round.selected), min(self._settings.quorum, 0.5))
+        return max(majority, self._quorum_of(len(round.selected) - refused))
+
+    def _replace_absent(self, round: OpenRound) -> None:
+        """Only while the round cannot reach its quorum with the clients who are at work on it."""
+        now = self._clock()
+        at_work = {client for client in round.unanswered() if self._is_at_work(client, round, now)}
+        shortfall = self._needed(round) - len(round.admitted) - len(at_work)
+        if shortfall <= 0:
+            return
+        idle = [client for client in round.selected if client not in round.admitted and client not in at_work]
+        idle.sort(key=self.members.is_present)
+        spares = set(self.members.present()) - round.selected.keys() - set(round.replaced)
+        for absent, spare in zip(idle[:shortfall], self._drawn(round.number, spares), strict=False):
+            del round.selected[absent]
+            round.replaced.append(absent)
+            round.selected[spare], round.deadline = now, now + self._patience
+            log.info("%s replaces %s in round %d.", spare, absent, round.number)
+
+    def _is_at_work(self, client: str, round: OpenRound, now: float) -> bool:
+        """A slow client gets a second deadline. A heartbeat alone must not hold a place for ever."""
+        waited = now - round.selected[client]
+        if self.members.is_present(client):
+            return waited < 2 * self._patience
+        # A roster promises the same selection each time, so there a pause costs nobody their place early.
+        return bool(self._settings.roster) and waited < self._patience
+
+
+def _list(clients: list[str]) -> str:
+    return ", ".join(clients[:12]) + (f" and {len(clients) - 12} more" if len(clients) > 12 else "")

@@ -1,0 +1,38 @@
+import torch
+
+from fssl_common import devices
+from fssl_common.data.images import UNLABELLED, Examples
+from fssl_common.weights import Weights
+from fssl_server.defenses.base import Defense, Outcome, judge
+from fssl_server.defenses.maths import divide
+from fssl_server.round import Round
+
+
+def root_update(round: Round) -> Weights:
+    """u_0, flattened: what the clients' own training does to G on the server's images."""
+    network = round.network
+    network.load_state_dict(round.base)
+    root = Examples(round.images, torch.full((len(round.images),), UNLABELLED)).to(network.device)
+    round.task.train(network, root, devices.generator(network.device, round.seed("fltrust")))
+    trained = network.snapshot()
+    return {name: (trained[name] - round.base[name]).flatten() for name in round.parameters}
+
+
+class FLTrust(Defense):
+    """Trusts an update as far as it points along one that the server trains itself (Cao et al., 2021).
+
+    t_i = max(0, cos(u_i, u_0)), and G+ = G + sum t_i u_i |u_0| / |u_i| over sum t_i.
+    """
+
+    def aggregate(self, round: Round) -> Outcome:
+        root = root_update(round)
+        root_norm = torch.stack([part.double().square().sum() for part in root.values()]).sum().sqrt()
+        products = torch.zeros(len(round), dtype=torch.float64)
+        for block in round.blocks():
+            products += (
+                block.updates.double() @ root[block.name][block.span].to(block.updates).double()
+            ).cpu()
+        cosines = divide(products, round.norms * root_norm)
+        coefficients = round.shares(cosines.clamp(min=0)) * divide(root_norm, round.norms)
+        reasons = [f"cosine {cosine:.3f} with the server's update" for cosine in cosines.tolist()]
+        return judge(round, coefficients, cosines, reasons)

@@ -1,0 +1,166 @@
+"""The server process: listens, drives the rounds, and stops cleanly."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from fssl_common import devices
+from fssl_common.errors import LinkError, RunFolderError
+from fssl_common.files import write_atomically
+from fssl_common.wire import federation_pb2 as pb
+from fssl_common.wire.addresses import check_transport
+from fssl_common.wire.channels import SERVER_OPTIONS
+from fssl_common.wire.federation_pb2_grpc import add_FederationServicer_to_server
+from fssl_common.wire.tls import Credentials, read_barred, read_credentials
+from fssl_server.callers import Gate
+from fssl_server.coordinator import Phase
+from fssl_server.federation import Federation, open_federation
+from fssl_server.metrics import Metrics
+from fssl_server.service import Service
+from fssl_server.settings import ServerSettings
+from fssl_server.store import OPERATOR_TOKEN
+
+log = logging.getLogger(__name__)
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Federation"].full_name
+TICK_SECONDS = 0.25
+REMINDER_SECONDS = 30
+FAREWELL_SECONDS = 300
+
+
+def serve(settings: ServerSettings, change_settings: bool = False) -> None:
+    check_transport(settings.listen, settings.tls, settings.insecure)
+    credentials = read_credentials(settings.tls, "server") if settings.tls else None
+    asyncio.run(_serve(settings, credentials, change_settings))
+
+
+async def _serve(settings: ServerSettings, credentials: Credentials | None, change_settings: bool) -> None:
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    address = _bind(server, settings.listen, credentials)
+    metrics = Metrics()
+    if settings.metrics:
+        metrics.serve(settings.metrics)
+    with (
+        open_federation(settings, change_settings=change_settings) as federation,
+        ThreadPoolExecutor(1) as worker,
+    ):
+        folder = federation.folder
+        gate = Gate(federation.members, None if credentials else folder.private_text(OPERATOR_TOKEN))
+        service = Service(federation, gate, worker)
+        add_FederationServicer_to_server(service, server)
+        checkup = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checkup, server)
+        await checkup.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
+        reflection.enable_server_reflection(
+            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        )
+        driver = _Driver(federation, service, metrics, worker)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, driver.stop)
+        await server.start()
+        try:
+            write_atomically(folder.address, address.encode())
+            _log_start(federation, address)
+            await driver.run()
+        except OSError as error:
+            raise RunFolderError(
+                f"Cannot write to {folder.path}: {error.strerror}. "
+                "No committed round is lost: mend that, and run the same command."
+            ) from error
+        finally:
+            await server.stop(grace=0.2)
+            folder.address.unlink(missing_ok=True)
+
+
+def _bind(server: grpc.aio.Server, address: str, credentials: Credentials | None) -> str:
+    try:
+        if credentials is None:
+            port = server.add_insecure_port(address)
+        else:
+            pairs = [(credentials.key, credentials.certificate)]
+            tls = grpc.ssl_server_credentials(pairs, credentials.authority, require_client_auth=True)
+            port = server.add_secure_port(address, tls)
+    except RuntimeError as error:
+        raise LinkError(
+            f"Cannot listen on {address}: the port is taken, or the host is not this one."
+        ) from error
+    return f"{address.rpartition(':')[0]}:{port}"
+
+
+def _log_start(federation: Federation, address: str) -> None:
+    settings, done = federation.settings, federation.coordinator.committed
+    log.info(
+        "Listening on %s (%s). Defense: %s. Data: %s. Encoder: %s. Device: %s. Run folder: %s.",
+        *(address, "mutual TLS" if settings.tls else "plain text", settings.defense.name, settings.data.name),
+        *(settings.model.encoder, devices.describe(federation.device), settings.run_dir),
+    )
+    if done >= settings.rounds:
+        log.warning("This run already has %d rounds. Raise --rounds, or give another --run-dir.", done)
+    elif done:
+        log.info("Resuming after round %d.", done)
+
+
+class _Driver:
+    def __init__(
+        self, federation: Federation, service: Service, metrics: Metrics, worker: ThreadPoolExecutor
+    ) -> None:
+        self._federation, self._service, self._metrics, self._worker = federation, service, metrics, worker
+        self._stopping = False
+        self._next_reminder = time.monotonic() + 1
+        self._refresh_barred()
+
+    def stop(self) -> None:
+        """A commit that has begun is finished first."""
+        self._stopping = True
+        self._service.activity.set()
+
+    async def run(self) -> None:
+        federation, coordinator = self._federation, self._federation.coordinator
+        while not self._stopping and coordinator.phase is not Phase.FINISHED:
+            federation.save_members()
+            closed = coordinator.tick()
+            self._service.announce()
+            if closed:
+                loop = asyncio.get_running_loop()
+                record, model = await loop.run_in_executor(self._worker, federation.commit, closed)
+                federation.advance(record, model)
+                self._metrics.count(record)
+                self._next_reminder = time.monotonic() + REMINDER_SECONDS
+            else:
+                self._remind()
+                await self._pause()
+        self._service.announce()
+        # Clients still have to hear of the end, and fetch the final model.
+        farewell = time.monotonic() + FAREWELL_SECONDS
+        while not self._stopping and federation.members.present() and time.monotonic() < farewell:
+            await self._pause()
+        federation.save_members()
+        ending = "Finished" if coordinator.phase is Phase.FINISHED else "Stopped; the same command resumes"
+        log.info(
+            "%s after round %d. The model: %s", ending, coordinator.committed, federation.folder.newest_model
+        )
+
+    async def _pause(self) -> None:
+        self._metrics.watch(self._federation.coordinator)
+        await asyncio.sleep(0.01)  # A flood of calls must not turn into a flood of ticks.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._service.activity.wait(), TICK_SECONDS)
+        self._service.activity.clear()
+        self._refresh_barred()
+
+    def _refresh_barred(self) -> None:
+        if self._federation.settings.tls:
+            self._federation.members.barred = read_barred(self._federation.settings.tls)
+
+    def _remind(self) -> None:
+        if time.monotonic() >= self._next_reminder:
+            self._next_reminder = time.monotonic() + REMINDER_SECONDS
+            coordinator = self._federation.coordinator
+            log.info("Round %d waits for %s.", coordinator.committed + 1, coordinator.waiting_for())

@@ -1,0 +1,133 @@
+"""The server's settings: the plan that clients get, and what stays with the operator."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from fssl_common.commands import DEFAULT_ADDRESS, DEFAULT_RUN_DIR
+from fssl_common.ids import ClientId
+from fssl_common.plan import DIGIT_AUGMENTATION, Plan
+from fssl_common.settings import Settings, Tree, merge, validate
+
+
+class DefenseChoice(Settings):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "eminspector"
+    """A name from `fssl list defenses`. The table's other keys are that defense's settings."""
+
+
+class Inspection(Settings):
+    data: str | None = None
+    """The server's own images: a path, a data set's name, or `noise`. By default a named set's held-out ones."""
+    images: int = Field(100, ge=1, le=10_000)
+    """At most this many of them are used."""
+
+
+class Bounds(Settings):
+    max_change: PositiveFloat | None = 100
+    """Refuse an upload in which a tensor moved by more than this many times its own size."""
+    max_lead: PositiveFloat | None = 5
+    """Shrink a tensor's change to this many times the round's median, if it also passes half its size."""
+
+
+class Limits(Settings):
+    clients: PositiveInt = 1000
+    """Ids that the server remembers. Absent ones make room for new ones."""
+    stall_seconds: PositiveFloat = 60
+    """An upload that sends no chunk for this long is dropped, and may be tried again."""
+
+
+class Aggregation(Settings):
+    """What happens to a round's uploads. Experiments and `fssl inspect` share these."""
+
+    defense: DefenseChoice = DefenseChoice()
+    inspection: Inspection = Inspection()
+    bounds: Bounds = Bounds()
+    weighting: Literal["auto", "equal", "samples"] = "auto"
+    """`samples` is the claimed count, capped at twice the median. `auto` is that for fedavg, else `equal`."""
+    client_weights: dict[ClientId, PositiveFloat] = Field(default_factory=dict)
+    """Weights by id, in place of `weighting`. An id that is not listed has 1."""
+
+
+class ServerSettings(Plan, Aggregation):
+    rounds: PositiveInt = 20
+    """The run ends after this round. Raise it to continue a finished run."""
+    min_clients: PositiveInt | None = None
+    """Clients that must join before the first round; no round is smaller. By default 3, or the defense's need."""
+    clients_per_round: PositiveInt | None = None
+    """How many are drawn for a round. By default all who are present."""
+    always_select: tuple[ClientId, ...] = ()
+    """Ids that skip the draw."""
+    roster: tuple[ClientId, ...] = ()
+    """If given, only these ids may join, and each draw is from all of them, present or not, so it repeats."""
+    deadline: PositiveFloat | None = 1800
+    """Seconds that a round waits for every selected client."""
+    quorum: float = Field(2 / 3, ge=0, le=1)
+    """After the deadline, more than this share of the selected clients must have uploaded."""
+    absent_after: PositiveFloat = 20
+    """Seconds of silence after which a client counts as absent, and its id is free."""
+    limits: Limits = Limits()
+    initial_weights: Path | None = None
+    """A safetensors file to start from: a run's model, a saved encoder, or published weights."""
+    secret: str | None = None
+    """Seeds the server's own draws. Set it only in experiments; by default it is random."""
+    run_dir: Path = Path(DEFAULT_RUN_DIR)
+    """The run folder. If it holds a run, that run is resumed."""
+    keep_models: PositiveInt | None = 10
+    """Earlier models kept for `fssl rollback`, beside the newest. `none` keeps all."""
+    record_uploads: bool = False
+    """Keep every round's uploads for `fssl inspect`. It costs a model's size for each."""
+    monitor_data: str | None = None
+    """Labelled images on which each new model's accuracy is measured."""
+    listen: str = DEFAULT_ADDRESS
+    """HOST:PORT. Port 0 takes a free one, and the run folder's `address` file tells which."""
+    tls: Path | None = None
+    """The server's folder from `fssl certs`."""
+    insecure: bool = False
+    """Allow plain text beyond loopback."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where inspection and aggregation run."""
+    threads: PositiveInt | None = None
+    """CPU threads for that work; by default all cores."""
+    metrics: str | None = None
+    """HOST:PORT for Prometheus. It has no authentication, so keep it from the clients."""
+    log_format: Literal["text", "json"] = "text"
+    """`json` writes one object a line."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.data.name == "private" and not self.inspection.data:
+            raise ValueError("With private data the server needs images of its own: --inspection-data PATH.")
+        if self.clients_per_round and len(self.always_select) > self.clients_per_round:
+            raise ValueError("always_select has more ids than clients_per_round.")
+        if self.roster and (strangers := set(self.always_select) - set(self.roster)):
+            raise ValueError(f"always_select names {min(strangers)}, which is not on the roster.")
+        return self
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(**{key: getattr(self, key) for key in Plan.model_fields})
+
+    def defining(self) -> Tree:
+        """The settings that decide what a run computes. Paths may move, so their content is compared instead."""
+        keys = {*Plan.model_fields, *Aggregation.model_fields, "clients_per_round", "always_select", "roster"}
+        return self.model_dump(mode="json", include=keys, exclude={"inspection"})
+
+
+_DIGIT_DEFAULTS = {
+    "task": {"augmentation": DIGIT_AUGMENTATION.model_dump()},
+    "training": {"epochs": 4, "learning_rate": 0.004},
+}
+
+
+def server_settings(values: dict[str, Any]) -> ServerSettings:
+    """Own inspection images suggest own data, and the digits bring the training that suits them."""
+    inspection = values.get("inspection")
+    own_images = isinstance(inspection, dict) and inspection.get("data") not in (None, "none", "noise")
+    values = merge({"data": {"name": "private" if own_images else "digits"}}, values)
+    settings = validate(ServerSettings, values)
+    if settings.data.name == "digits":
+        return validate(ServerSettings, merge(_DIGIT_DEFAULTS, values))
+    return settings

@@ -1,0 +1,206 @@
+"""The run folder. A round is committed at the moment its line in rounds.jsonl is whole.
+
+docs/run-folder.md describes the format.
+"""
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fssl_common.errors import RunFolderError
+from fssl_common.files import write_atomically, write_json
+from fssl_common.wire.chunks import sha256
+from fssl_server.records import RoundRecord
+
+FORMAT_VERSION = 1
+OPERATOR_TOKEN = "operator.token"
+
+
+class RunFolderBusy(RunFolderError):
+    pass
+
+
+@contextmanager
+def exclusive(lock_file: Path, busy: str) -> Iterator[None]:
+    """The kernel drops the lock with its holder, however that one dies."""
+    with lock_file.open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise RunFolderBusy(busy) from None
+        yield
+
+
+class RunFolder:
+    """Anyone may read at any time. Write only inside `locked`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header = path / "run.json"
+        self.log = path / "rounds.jsonl"
+        self.newest_model = path / "model.safetensors"
+        self.inspection = path / "inspection.safetensors"
+        self.members = path / "clients.json"
+        self.address = path / "address"
+        self.incoming = path / "incoming"
+
+    def model(self, number: int) -> Path:
+        return self.path / "models" / f"round-{number:06}.safetensors"
+
+    def state(self, number: int) -> Path:
+        return self.path / "state" / f"round-{number:06}.safetensors"
+
+    def recording(self, number: int) -> Path:
+        return self.path / "recorded" / f"round-{number:06}"
+
+    def kept_models(self) -> list[int]:
+        return sorted(number for number, _ in self._numbered("models"))
+
+    def read_json(self, path: Path) -> Any:
+        try:
+            return json.loads(path.read_bytes())
+        except ValueError as error:
+            raise RunFolderError(f"{path} is damaged: {error}") from error
+
+    def read_header(self) -> dict[str, Any]:
+        if not self.header.exists():
+            raise RunFolderError(f"{self.path} is not a run folder: it has no run.json.")
+        header = self.read_json(self.header)
+        version = header.get("format") if isinstance(header, dict) else None
+        if version != FORMAT_VERSION:
+            raise RunFolderError(
+                f"{self.path} has format version {version}, and this fssl reads {FORMAT_VERSION}. Upgrade fssl."
+            )
+        return dict(header)
+
+    def records(self) -> list[RoundRecord]:
+        records = []
+        for number, line in enumerate(self._lines(), 1):
+            try:
+                records.append(RoundRecord.model_validate_json(line))
+            except ValueError as error:
+                raise RunFolderError(f"Line {number} of {self.log} is damaged.") from error
+            if records[-1].round != number:
+                raise RunFolderError(f"Line {number} of {self.log} is for round {records[-1].round}.")
+        return records
+
+    def read_model(self, number: int, digest: str) -> bytes:
+        path = self.model(number)
+        content = path.read_bytes() if path.exists() else b""
+        if sha256(content) != digest:
+            raise RunFolderError(
+                f"{path} is missing or damaged. `fssl rollback` returns to an earlier round."
+            )
+        return content
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if not self.header.exists():
+            ours = (
+                self.log,
+                self.newest_model,
+                self.incoming,
+                self.recording(0).parent,
+                self.state(0).parent,
+            )
+            in_the_way = [path for path in ours if path.exists()]
+            in_the_way += [path for number, path in self._numbered("models") if number]
+            if in_the_way:
+                raise RunFolderError(
+                    f"{in_the_way[0]} is in the way: {self.path} has no run.json, so it is no run to resume. "
+                    "Choose another folder."
+                )
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with exclusive(self.path / "server.lock", f"Another server is using {self.path}."):
+            yield
+
+    def private_text(self, name: str) -> str:
+        """Random, made on first use, and readable by the owner only."""
+        path = self.path / name
+        if not path.exists():
+            write_atomically(path, secrets.token_hex(32).encode(), 0o600)
+        return path.read_text().strip()
+
+    def create(self, header: dict[str, Any], model: bytes) -> None:
+        self.model(0).parent.mkdir(exist_ok=True)
+        write_atomically(self.model(0), model)
+        write_json(self.header, {"format": FORMAT_VERSION, "first_model_sha256": sha256(model), **header})
+
+    def recover(self) -> bytes:
+        """Undoes whatever a crash left of an uncommitted round, and returns the newest model."""
+        records = self.records()
+        digest = records[-1].model_sha256 if records else self.read_header()["first_model_sha256"]
+        model = self.read_model(len(records), digest)
+        whole = b"".join(self._lines())
+        if not self.log.exists() or self.log.read_bytes() != whole:
+            write_atomically(self.log, whole)
+        for path in self._after(len(records)):
+            _remove(path)
+        _remove(self.incoming)
+        self.incoming.mkdir()
+        write_atomically(self.newest_model, model)
+        return model
+
+    def commit(self, record: RoundRecord, model: bytes, state: bytes | None) -> None:
+        write_atomically(self.model(record.round), model)
+        if state is not None:
+            self.state(record.round).parent.mkdir(exist_ok=True)
+            write_atomically(self.state(record.round), state)
+        with self.log.open("ab") as log:
+            log.write(record.model_dump_json().encode() + b"\n")
+            log.flush()
+            os.fsync(log.fileno())
+        write_atomically(self.newest_model, model)
+
+    def prune(self, oldest_kept: int) -> None:
+        """The first model always stays."""
+        for number, path in (*self._numbered("models"), *self._numbered("state")):
+            if 0 < number < oldest_kept:
+                path.unlink(missing_ok=True)
+
+    def roll_back(self, number: int) -> Path:
+        """Makes `number` the newest round. Later ones move to a folder, which is returned."""
+        header, lines = self.read_header(), self._lines()
+        earlier = [kept for kept in self.kept_models() if kept < len(lines)]
+        if number not in earlier:
+            kept = ", ".join(map(str, earlier)) or "none"
+            raise RunFolderError(f"{self.path} keeps no earlier model of round {number}. It keeps: {kept}.")
+        self.read_model(
+            number, self.records()[number - 1].model_sha256 if number else header["first_model_sha256"]
+        )
+        aside = Path(tempfile.mkdtemp(prefix=f"rolled-back-to-{number}-", dir=self.path))
+        write_atomically(aside / self.log.name, b"".join(lines[number:]))
+        # Copied and not moved, so that the run is whole if this is cut short.
+        for path in self._after(number):
+            copy = aside / path.relative_to(self.path)
+            copy.parent.mkdir(exist_ok=True)
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
+        write_atomically(self.log, b"".join(lines[:number]))
+        self.recover()
+        return aside
+
+    def _lines(self) -> list[bytes]:
+        lines = self.log.read_bytes().splitlines(keepends=True) if self.log.exists() else []
+        return [line for line in lines if line.endswith(b"\n") and line.strip()]
+
+    def _numbered(self, folder: str) -> list[tuple[int, Path]]:
+        paths = (self.path / folder).glob("round-[0-9]*")
+        return [(int(path.stem[6:]), path) for path in paths if path.stem[6:].isdecimal()]
+
+    def _after(self, last: int) -> list[Path]:
+        folders = ("models", "state", "recorded")
+        return [path for folder in folders for number, path in self._numbered(folder) if number > last]
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
