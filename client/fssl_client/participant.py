@@ -41,6 +41,7 @@ class Participant:
     def __init__(self, settings: ClientSettings, plan: Plan) -> None:
         self.plan, self._settings = plan, settings
         self.device = devices.pick_device(settings.device, settings.threads)
+        devices.reuse_freed_memory()
         registry.load("encoder", plan.model.encoder)
         self._task = task_of(plan)
         self._data = _open_declared(settings.data, plan)

@@ -19,7 +19,7 @@ class Display:
         self._console.print(printable(text))
 
     @contextmanager
-    def bar(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+    def bar(self, title: str, total: int, silent_in_logs: bool = False) -> Iterator[Callable[[int], None]]:
         """Yields a function that takes how many are done."""
         live = self._console.is_terminal
         time_left = TimeRemainingColumn(elapsed_when_finished=True)
@@ -32,7 +32,7 @@ class Display:
             def advance(done: int) -> None:
                 nonlocal shown
                 progress.update(bar, completed=done)
-                if not live and done * 10 // total > shown:
+                if not (live or silent_in_logs) and done * 10 // total > shown:
                     shown = done * 10 // total
                     self.say(f"{title}: {done} of {total}")
 

@@ -123,7 +123,9 @@ def _run_rounds(stage: Stage, folder: RunFolder, start: Path, monitor: Monitor, 
     experiment = stage.experiment
     attack = f"{len(stage.attackers)} x {experiment.attack.name}" if stage.attackers else "no attack"
     bed = attack_bed(stage, folder.path, folder.path / "parties", start)
-    with display.bar(f"{experiment.defense.name} against {attack}", experiment.rounds) as advance:
+    title = f"{experiment.defense.name} against {attack}"
+    display.say(f"{title}, for {experiment.rounds} rounds:")
+    with display.bar(title, experiment.rounds, silent_in_logs=True) as advance:
 
         def on_progress() -> None:
             for reading in monitor.catch_up():

@@ -22,6 +22,7 @@ class Stage:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.device = devices.pick_device(experiment.device, experiment.threads)
+        devices.reuse_freed_memory()
         self.plan = Plan(
             seed=experiment.seed,
             data=DataDeclaration(name="private"),
