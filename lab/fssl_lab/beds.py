@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from fssl_client.attacks.references import typical_images
+from fssl_client.attacks.references import read_reference, typical_images
+from fssl_client.attacks.triggers import BLOCKS, BUILT_IN
 from fssl_client.settings import AttackSettings, ClientSettings
 from fssl_common.data.arrays import save_npz
 from fssl_common.data.images import Examples
@@ -49,7 +50,8 @@ def pretraining_server(stage: Stage, run_dir: Path) -> ServerSettings:
 
 def attack_server(stage: Stage, run_dir: Path, folder: Path) -> ServerSettings:
     experiment = stage.experiment
-    own_images = experiment.inspection.data or str(folder / SERVER / "inspection.npz")
+    noise = experiment.inspection.data == "noise"
+    own_images = "noise" if noise else str(folder / SERVER / "inspection.npz")
     return _server(
         stage,
         run_dir,
@@ -75,8 +77,8 @@ def attack_bed(stage: Stage, run_dir: Path, folder: Path, start: Path) -> Bed:
     experiment = stage.experiment
     (folder / SERVER).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(start, folder / SERVER / "start.safetensors")
-    if not experiment.inspection.data:
-        save_npz(folder / SERVER / "inspection.npz", stage.held_out())
+    if experiment.inspection.data != "noise":
+        save_npz(folder / SERVER / "inspection.npz", stage.inspection_pool())
     attacks = _attacks(stage, folder, start)
     clients = [_client(stage, folder, c, experiment.images_per_client, attacks.get(c)) for c in stage.clients]
     return Bed(attack_server(stage, run_dir, folder), clients, folder)
@@ -118,22 +120,23 @@ def _client(
 
 def _attacks(stage: Stage, folder: Path, start: Path) -> dict[str, AttackSettings]:
     campaign, attacks = stage.experiment.attack, {}
-    if stage.attackers and not campaign.reference:
+    if campaign.reference:
+        references = read_reference(campaign.reference, stage.size)[0]
+    elif stage.attackers:
         load_into(stage.network, start)
         references = typical_images(stage.network, stage.monitored[0], stage.target)
     for turn, client in enumerate(stage.attackers):
-        reference = campaign.reference
-        if reference is None:
-            reference = folder / client / "reference.npz"
-            reference.parent.mkdir(parents=True, exist_ok=True)
-            image = references[turn % len(references) if campaign.own_references else 0]
-            save_npz(reference, Examples(image[None], torch.tensor([stage.target])))
-        own = {
-            "reference": reference,
-            "target": str(stage.target),  # In a shard's file, classes are named by their numbers.
-            "trigger_part": turn % 4 + 1 if campaign.trigger_part is None else campaign.trigger_part,
-        }
-        attacks[client] = AttackSettings(
-            **{key: getattr(campaign, key) for key in AttackSettings.model_fields} | own
-        )
+        home = folder / client
+        home.mkdir(parents=True, exist_ok=True)
+        image = references[turn % len(references) if campaign.own_references else 0]
+        save_npz(home / "reference.npz", Examples(image[None], torch.tensor([stage.target])))
+        values = {key: getattr(campaign, key) for key in AttackSettings.model_fields}
+        values["reference"] = home / "reference.npz"
+        values["target"] = str(stage.target)  # In a shard's file, classes are named by their numbers.
+        if campaign.trigger_part is None:
+            values["trigger_part"] = turn % len(BLOCKS) + 1
+        if campaign.trigger not in BUILT_IN:
+            copy = home / f"trigger{Path(campaign.trigger).suffix}"
+            values["trigger"] = str(shutil.copyfile(campaign.trigger, copy))
+        attacks[client] = AttackSettings(**values)
     return attacks

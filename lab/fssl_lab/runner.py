@@ -32,8 +32,7 @@ Summary = dict[str, Any]
 
 def run_experiment(experiment: Experiment, out: Path, display: Display) -> Summary:
     """Resumes an interrupted run in `out`, and only reads a finished one."""
-    stage, folder, parties = Stage(experiment), RunFolder(out), out / "parties"
-    min_round_size(attack_server(stage, out, parties), make_defense(experiment.defense).min_uploads())
+    stage, folder = Stage(experiment), RunFolder(out)
     _check_same_experiment(stage, folder)
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
     with exclusive(out / "lab.lock", f"Another experiment is running in {out}."):
@@ -48,6 +47,7 @@ def run_experiment(experiment: Experiment, out: Path, display: Display) -> Summa
 
 def prepare(stage: Stage, out: Path, display: Display) -> Path:
     """Pre-trains, notes in `out` what the experiment is, and returns the model that its rounds start from."""
+    min_round_size(attack_server(stage, out, out), make_defense(stage.experiment.defense).min_uploads())
     cached = pretrained(stage, display)
     pretraining = {
         "accuracy_untrained": measure(stage, cached.model(0)).accuracy,
@@ -61,6 +61,15 @@ def saved_experiment(run_dir: Path) -> Experiment:
     if not (run_dir / EXPERIMENT_FILE).exists():
         raise RunFolderError(f"{run_dir} holds no experiment: it has no {EXPERIMENT_FILE}.")
     return validate(Experiment, RunFolder(run_dir).read_json(run_dir / EXPERIMENT_FILE)["settings"])
+
+
+def score_run(experiment: Experiment, run_dir: Path) -> Summary:
+    """For rounds that ran elsewhere."""
+    stage, folder = Stage(experiment), RunFolder(run_dir)
+    if not folder.records():
+        raise RunFolderError(f"{run_dir} has no round to score yet.")
+    _check_same_experiment(stage, folder)
+    return summarize(stage, folder, Monitor(stage, folder))
 
 
 def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:

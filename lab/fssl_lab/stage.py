@@ -7,11 +7,12 @@ import torch
 from fssl_client.attacks.references import read_reference, target_label
 from fssl_client.attacks.triggers import whole_trigger
 from fssl_common import devices, registry
-from fssl_common.data.images import Examples
+from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError
 from fssl_common.plan import DataDeclaration, Plan
+from fssl_common.seeds import derive_seed
 from fssl_common.tasks import task_of
 from fssl_lab.experiment import Experiment
 
@@ -53,9 +54,15 @@ class Stage:
     def shard(self, client: str, most: int | None = None) -> Examples:
         return self.data.train.load(self.size, self.deal.shards[self.clients.index(client)][:most])
 
-    def held_out(self) -> Examples:
-        images = self.data.train.load(self.size, self.deal.held_out).images
-        return Examples(images, torch.full((len(images),), -1))
+    def inspection_pool(self) -> Examples:
+        """The server's images, without their labels."""
+        inspection = self.experiment.inspection
+        pool = self.data.train.subset(self.deal.held_out)
+        if inspection.data:
+            pool = open_data(inspection.data).train.sample(
+                inspection.images, derive_seed(self.experiment.seed)
+            )
+        return Examples(pool.load(self.size).images, torch.full((len(pool),), UNLABELLED))
 
     def _target(self) -> int:
         attack = self.experiment.attack

@@ -22,6 +22,11 @@ class Caller:
     token: str
 
 
+def _claim(context: ServicerContext) -> Caller:
+    metadata = dict(tuple(context.invocation_metadata() or ()))
+    return Caller(metadata.get(CLIENT_HEADER, ""), metadata.get(TOKEN_HEADER, ""))
+
+
 class Gate:
     def __init__(self, members: Members, operator_token: str | None) -> None:
         """`operator_token` is None under TLS, where certificates say who is who."""
@@ -35,6 +40,9 @@ class Gate:
         holder = holder_of(context.auth_context()["x509_pem_cert"][0])
         if holder.name in self._members.barred:
             raise Refusal(Cause.FORBIDDEN, f"{holder.name} is barred")
+        claimed = _claim(context).client
+        if claimed and holder != Holder(claimed, "client"):
+            raise Refusal(Cause.FORBIDDEN, f"the certificate is for the {holder.role} {holder.name}")
         return holder
 
     def is_operator(self, context: ServicerContext, token: str) -> bool:
@@ -44,12 +52,8 @@ class Gate:
 
     def caller(self, context: ServicerContext) -> Caller:
         """The id that the call claims, once its certificate agrees. The token is not yet checked."""
-        metadata = dict(tuple(context.invocation_metadata() or ()))
-        caller = Caller(metadata.get(CLIENT_HEADER, ""), metadata.get(TOKEN_HEADER, ""))
-        holder = self.holder(context)
-        if holder and holder != Holder(caller.client, "client"):
-            raise Refusal(Cause.FORBIDDEN, f"the certificate is for the {holder.role} {holder.name}")
-        return caller
+        self.holder(context)
+        return _claim(context)
 
     @contextmanager
     def member(self, context: ServicerContext) -> Iterator[Caller]:

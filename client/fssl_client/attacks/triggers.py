@@ -18,6 +18,7 @@ from fssl_common.seeds import derive_seed
 
 # The paper's blocks on 32 pixels: top, left and RGB. Each is 4 high and 5 wide.
 BLOCKS = [(0, 0, (239, 97, 0)), (0, 7, (34, 171, 55)), (6, 0, (255, 241, 0)), (6, 7, (0, 103, 182))]
+BUILT_IN = ("single", "coordinated", "patch", "noise")
 NOISE_OPACITY = 0.15
 
 
@@ -52,9 +53,7 @@ def whole_trigger(settings: TriggerSettings, size: int) -> Trigger:
         return _placed(Image.fromarray(noise).convert("RGBA"), (0, 0), size, settings.blend or NOISE_OPACITY)
     path = Path(name)
     if not path.is_file():
-        raise SettingsError(
-            f"The trigger {name!r} is no file, nor one of: single, coordinated, patch, noise."
-        )
+        raise SettingsError(f"The trigger {name!r} is no file, nor one of: {', '.join(BUILT_IN)}.")
     return _from_npz(path, size) if path.suffix.lower() == ".npz" else _from_picture(path, settings, size)
 
 

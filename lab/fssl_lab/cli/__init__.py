@@ -3,7 +3,7 @@
 import click
 
 from fssl_common import commands
-from fssl_lab.cli import experiments
+from fssl_lab.cli import analysis, certs, experiments, operations
 
 
 @click.group("fssl", cls=commands.Group, context_settings=commands.HELP_OPTIONS)
@@ -12,5 +12,9 @@ def main() -> None:
     """Set backdoor attacks against defenses in federated self-supervised learning, and look after a server."""
 
 
-for command in (experiments.demo, experiments.run):
+for command in (
+    *(experiments.demo, experiments.run, experiments.compose, experiments.score),
+    *(analysis.evaluate, analysis.inspect),
+    *(operations.status, operations.rollback, operations.list_, certs.certs),
+):
     main.add_command(command)

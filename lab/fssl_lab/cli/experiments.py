@@ -1,5 +1,6 @@
 """Commands that run experiments."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -73,3 +74,34 @@ def demo(out: Path, assignments: tuple[str, ...], **flags: Any) -> None:
     from fssl_lab.demo import run_demo
 
     click.echo(run_demo(experiment, out))
+
+
+@click.command(cls=commands.Command)
+@experiment_options
+def compose(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) -> None:
+    """Write an experiment as a Docker Compose test bed, a container for each party, under mutual TLS."""
+    experiment = experiment_from(source, assignments, flags)
+
+    from fssl_lab.compose import RUN, write_compose_bed
+    from fssl_lab.display import Display
+
+    write_compose_bed(experiment, out, Display())
+    click.echo(
+        "Build the image once, in fssl's source folder:\n  docker build -f deploy/Dockerfile -t fssl:cpu .\n"
+        f"Then:\n  docker compose -f {shlex.quote(str(out / 'compose.yaml'))} up\n"
+        f"  fssl score {shlex.quote(str(out / RUN))}"
+    )
+
+
+@click.command(cls=commands.Command)
+@click.argument("run_dir", type=commands.FOLDER)
+def score(run_dir: Path) -> None:
+    """Measure the rounds that a compose test bed has run, and write its summary.json."""
+    from fssl_lab.runner import saved_experiment, score_run
+    from fssl_lab.scoring import summary_table
+
+    start_logging("text")
+    experiment = saved_experiment(run_dir)
+    summary = score_run(experiment, run_dir)
+    click.echo(summary_table({experiment.defense.name: summary}))
+    click.echo(f"\nAfter {summary['rounds']} of {experiment.rounds} rounds.")

@@ -1,0 +1,85 @@
+"""An experiment as a Docker Compose test bed: a container for each party, under mutual TLS."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from fssl_common.errors import RunFolderError
+from fssl_common.settings import Settings, flatten, merge, nest, write_toml
+from fssl_lab.beds import SERVER, attack_bed
+from fssl_lab.certificates import Authority
+from fssl_lab.display import Display
+from fssl_lab.experiment import Experiment
+from fssl_lab.runner import prepare
+from fssl_lab.stage import Stage
+
+HOME = "/srv/fssl"
+PORT = 50051
+IMAGE_USER = 10001
+RUN = "run"
+
+Party = TypeVar("Party", bound=Settings)
+
+
+def write_compose_bed(experiment: Experiment, out: Path, display: Display) -> None:
+    """Pre-training happens here, from the cache; the containers run the rounds with the attack."""
+    if out.exists() and any(out.iterdir()):
+        raise RunFolderError(f"{out} is not empty. Give another --out.")
+    stage, parties = Stage(experiment), out.absolute() / "parties"
+    out.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (out / RUN).mkdir()
+    bed = attack_bed(stage, out / RUN, parties, prepare(stage, out / RUN, display))
+    authority = Authority.create(out / "certs")
+    authority.add("operator", "operator")
+    # The containers write to these folders, so they run as their owner, unless that is root.
+    user = (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
+
+    shutil.move(authority.certify_server([SERVER]), parties / SERVER / "tls")
+    server = _in_container(bed.server, parties / SERVER, listen=f"0.0.0.0:{PORT}", run_dir=f"{HOME}/{RUN}")
+    write_toml(parties / SERVER / "settings.toml", server)
+    services = {SERVER: _service(SERVER, "fssl-server", user)}
+    services[SERVER]["volumes"].append(f"./{RUN}:{HOME}/{RUN}")
+    for client in bed.clients:
+        home = parties / client.id
+        shutil.move(authority.add("client", client.id), home / "tls")
+        write_toml(home / "settings.toml", _in_container(client, home, server=f"{SERVER}:{PORT}"))
+        services[client.id] = _service(client.id, "fssl-client", user)
+        services[client.id]["depends_on"] = {SERVER: {"condition": "service_healthy"}}
+    if not os.getuid():
+        for path in (*parties.rglob("*"), out / RUN, *(out / RUN).iterdir()):
+            os.chown(path, *user)
+
+    gpu = {
+        "resources": {
+            "reservations": {"devices": [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]}
+        }
+    }
+    on_gpu = {name: {"image": "fssl:cuda", "deploy": gpu} for name in services}
+    for name, content in {"compose.yaml": services, "compose.gpu.yaml": on_gpu}.items():
+        (out / name).write_text(yaml.safe_dump({"services": content}, sort_keys=False))
+
+
+def _in_container(settings: Party, home: Path, **changes: Any) -> Party:
+    values = settings.model_dump(mode="json")
+    paths = {key: value for key, value in flatten(values).items() if str(value).startswith(f"{home}/")}
+    moved = nest({key: f"{HOME}/party/{Path(path).relative_to(home)}" for key, path in paths.items()})
+    return type(settings).model_validate(merge(values, moved, changes, {"tls": f"{HOME}/party/tls"}))
+
+
+def _service(name: str, command: str, user: tuple[int, int]) -> dict[str, Any]:
+    return {
+        "image": "fssl:cpu",
+        "pull_policy": "never",  # Built from deploy/Dockerfile. A registry's image of that name is a stranger's.
+        "user": f"{user[0]}:{user[1]}",
+        "command": [command, "--config", f"{HOME}/party/settings.toml"],
+        "volumes": [f"./parties/{name}:{HOME}/party"],
+        "restart": "on-failure:5",
+        "healthcheck": {
+            "test": ["CMD", "fssl", "status", "--server", f"{SERVER}:{PORT}", "--tls", f"{HOME}/party/tls"],
+            "interval": "5s" if name == SERVER else "60s",
+            "start_period": "120s",
+        },
+    }
