@@ -1,0 +1,90 @@
+import json
+import os
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from fssl_client.settings import AttackSettings
+from fssl_lab.monitor import read_readings
+from fssl_lab.scoring import score_defense
+from fssl_server.store import RunFolder
+from tests.support.experiments import run_toy, toy_arguments
+from tests.support.parties import BIN, fssl, sets, wait_until
+
+FIGURES = ("accuracy", "asr", "asr_floor", "asr_nontarget", "tpr", "fpr")
+
+
+def test_the_attack_works_and_eminspector_stops_it(tmp_path):
+    """The demo, over real processes, cut to its first rounds."""
+    output = fssl("demo", "--out", tmp_path, *sets({"rounds": 3, "pretraining.rounds": 3}))
+    open_door, defended = (
+        json.loads((tmp_path / n / "summary.json").read_text()) for n in ("fedavg", "eminspector")
+    )
+    assert open_door["asr"] > open_door["asr_floor"] + 0.15
+    assert defended["asr"] < defended["asr_floor"] + 0.05 and defended["tpr"] == 1
+    assert min(open_door["accuracy"], defended["accuracy"]) > defended["accuracy_untrained"]
+    assert "attack success" in output and (tmp_path / "demo.png").stat().st_size
+
+
+def test_both_launchers_and_a_resumed_run_give_the_same_bits(tmp_path, monkeypatch):
+    summaries = []
+    for name, launcher in {"inline": "inline", "processes": "processes", "resumed": "inline"}.items():
+        monkeypatch.setenv("FSSL_CACHE", str(tmp_path / f"cache-{name}"))
+        if name == "resumed":
+            run_toy(tmp_path / name, rounds=1, launcher="processes")
+        summaries.append([run_toy(tmp_path / name, launcher=launcher)[key] for key in FIGURES])
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+    assert summaries[0] == summaries[1] == summaries[2] and None not in summaries[0]
+    assert [reading.round for reading in read_readings(tmp_path / "resumed")] == [0, 1, 2]
+
+
+def test_runs_share_their_start_and_a_folder_keeps_its_experiment(tmp_path):
+    run_toy(tmp_path / "first")
+    quiet = run_toy(tmp_path / "quiet", attack="none", defense="fedavg")
+    assert quiet["tpr"] is None and quiet["fpr"] == 0
+    assert len({RunFolder(tmp_path / name).model(0).read_bytes() for name in ("first", "quiet")}) == 1
+    assert all("client-5" in record.selected for record in RunFolder(tmp_path / "first").records())
+    assert "seed was 0 and is now 1" in run_toy(tmp_path / "first", seed=1, code=4)
+    assert "Did you mean 'eminspector'" in run_toy(tmp_path / "typo", defense="eminspecter", code=2)
+
+
+def test_rates_count_only_what_the_defense_judged():
+    def record(number, rejected, refused=()):
+        verdicts = [SimpleNamespace(client=c, accepted=c not in rejected, shrunk_tensors=0) for c in "abm"]
+        judged = [verdict for verdict in verdicts if verdict.client not in refused]
+        return SimpleNamespace(round=number, selected=list("abm"), missing=[], verdicts=judged)
+
+    records = [record(1, "m"), record(2, "am"), record(3, ""), record(4, "", refused="m")]
+    scores = score_defense(records, ["m"], AttackSettings(start=2))
+    assert (scores["tpr"], scores["fpr"]) == (1 / 2, 2 / 9) and scores["uploads"]["malicious"]["refused"] == 1
+
+
+@pytest.mark.parametrize("accident", ["ctrl-c", "killed", "a client crashes"])
+def test_no_process_is_left_behind(tmp_path, accident):
+    arguments = toy_arguments(tmp_path, rounds=10**6, pretraining__rounds=0)
+    with subprocess.Popen(
+        [BIN / "fssl", "run", *arguments], stderr=subprocess.PIPE, start_new_session=True
+    ) as lab:
+        try:
+            wait_until(RunFolder(tmp_path).records)
+            family = psutil.Process(lab.pid).children(recursive=True)
+            assert len(family) >= 6
+            if accident == "ctrl-c":
+                os.killpg(lab.pid, signal.SIGINT)
+            else:
+                os.kill(lab.pid if accident == "killed" else family[-1].pid, signal.SIGKILL)
+            errors = lab.communicate(timeout=60)[1].decode()
+        finally:
+            lab.kill()
+    wait_until(lambda: all(map(has_ended, family)))
+    assert lab.returncode and "Traceback" not in errors
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
