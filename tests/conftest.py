@@ -16,9 +16,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--long", action="store_true", help="50 kills in the chaos test, and 10,000 hostile calls"
-    )
+    parser.addoption("--long", action="store_true", help="50 kills in the chaos test, and 10,000 hostile calls")
 
 
 @pytest.fixture(scope="session")

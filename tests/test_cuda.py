@@ -22,9 +22,7 @@ CUDA = torch.device("cuda")
 def test_views_and_embeddings_agree():
     draws, pixels = torch.rand(14, 6, generator=torch.Generator().manual_seed(0)), images() / 255
     cpu, cuda = (
-        recolour(
-            reframe(pixels.to(d), Augmentation(), draws[:8].to(d)), Augmentation(), draws[8:].to(d)
-        ).cpu()
+        recolour(reframe(pixels.to(d), Augmentation(), draws[:8].to(d)), Augmentation(), draws[8:].to(d)).cpu()
         for d in (CPU, CUDA)
     )
     torch.testing.assert_close(cuda, cpu, atol=1e-3, rtol=0)
@@ -62,7 +60,5 @@ def test_defenses_agree(name):
 
 @pytest.mark.parametrize("launcher", ["inline", "processes"])
 def test_an_experiment_ends_near_the_cpus(tmp_path, launcher):
-    cpu, cuda = (
-        run_toy(tmp_path / d, device=d, launcher=launcher, defense="fltrust") for d in ("cpu", "cuda")
-    )
+    cpu, cuda = (run_toy(tmp_path / d, device=d, launcher=launcher, defense="fltrust") for d in ("cpu", "cuda"))
     assert cuda["accuracy"] == pytest.approx(cpu["accuracy"], abs=0.15)

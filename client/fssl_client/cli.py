@@ -12,24 +12,16 @@ from fssl_common.logs import start_logging
 @click.command("fssl-client", cls=commands.Command, context_settings=commands.HELP_OPTIONS)
 @click.option("--server", metavar="HOST:PORT", help=f"Default: {commands.DEFAULT_ADDRESS}.")
 @click.option("--id", metavar="NAME", help="Default: the certificate's name, or a random one.")
-@click.option(
-    "--data", metavar="PATH", help="Your images. Default: a shard of the federation's named data set."
-)
-@click.option(
-    "--out", type=click.Path(dir_okay=False, path_type=Path), help="Save the finished encoder here."
-)
+@click.option("--data", metavar="PATH", help="Your images. Default: a shard of the federation's named data set.")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Save the finished encoder here.")
 @commands.device_option
 @commands.tls_option
 @commands.insecure_option
 @click.option("--role", type=click.Choice(["benign", "malicious"]), help="Default: benign.")
 @click.option("--attack", metavar="NAME", help="See `fssl list attacks`. Default: badencoder.")
 @click.option("--trigger", metavar="single|coordinated|patch|noise|FILE", help="Default: single.")
-@click.option(
-    "--trigger-part", type=int, metavar="K", help="Of a coordinated trigger, 1 to 4. Default: from the id."
-)
-@click.option(
-    "--target", metavar="CLASS", help="What stamped images should be taken for. Default: the last class."
-)
+@click.option("--trigger-part", type=int, metavar="K", help="Of a coordinated trigger, 1 to 4. Default: from the id.")
+@click.option("--target", metavar="CLASS", help="What stamped images should be taken for. Default: the last class.")
 @click.option("--reference", type=commands.FILE, help="An image of the target class, as a picture or .npz.")
 @commands.config_option
 @commands.set_option

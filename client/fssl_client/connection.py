@@ -64,9 +64,7 @@ class Connection:
         self.heartbeat_seconds = 5.0
 
     def plan(self) -> str:
-        return self._persist(
-            lambda: str(self._stub.GetPlan(pb.GetPlanRequest(), timeout=CALL_SECONDS).plan_json)
-        )
+        return self._persist(lambda: str(self._stub.GetPlan(pb.GetPlanRequest(), timeout=CALL_SECONDS).plan_json))
 
     def join(self) -> int:
         """Returns the client's seat."""
@@ -87,16 +85,12 @@ class Connection:
     def heartbeat(self) -> int | None:
         """The round in which an upload is still wanted, 0 for none, or None if the server did not answer."""
         with contextlib.suppress(grpc.RpcError):
-            return int(
-                self._stub.Heartbeat(pb.HeartbeatRequest(), CALL_SECONDS, self._identity).awaited_round
-            )
+            return int(self._stub.Heartbeat(pb.HeartbeatRequest(), CALL_SECONDS, self._identity).awaited_round)
         return None
 
     def download(self, model: pb.Blob) -> bytes:
         if model.size > MAX_MODEL_BYTES:
-            raise LinkError(
-                f"The server offers a model of {model.size} bytes; the limit is {MAX_MODEL_BYTES}."
-            )
+            raise LinkError(f"The server offers a model of {model.size} bytes; the limit is {MAX_MODEL_BYTES}.")
 
         def fetch() -> bytes:
             tally, request = Tally(model.size, model.sha256), pb.DownloadModelRequest(sha256=model.sha256)
@@ -111,9 +105,7 @@ class Connection:
         blob = pb.Blob(size=len(content), sha256=sha256(content))
 
         def messages() -> Iterator[pb.UploadModelRequest]:
-            yield pb.UploadModelRequest(
-                header=pb.UploadHeader(round=round_number, model=blob, samples=samples)
-            )
+            yield pb.UploadModelRequest(header=pb.UploadHeader(round=round_number, model=blob, samples=samples))
             yield from (pb.UploadModelRequest(data=chunk) for chunk in cut(content))
 
         self._persist(lambda: self._stub.UploadModel(messages(), _time_for(blob.size), self._identity))

@@ -80,8 +80,6 @@ class Participant:
             split = split.subset(deal(split.labels, partition, self.plan.seed).shards[shard])
             source = f"shard {shard} of {source}"
         if len(split) < self._task.min_images:
-            raise DataError(
-                f"Training needs at least {self._task.min_images} images; {source} has {len(split)}."
-            )
+            raise DataError(f"Training needs at least {self._task.min_images} images; {source} has {len(split)}.")
         self._examples = split.load(self.plan.model.image_size).to(self.device)
         log.info("Loaded %d images from %s. Device: %s.", len(split), source, devices.describe(self.device))

@@ -25,9 +25,7 @@ set_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting; may be repeated."
 )
 tls_option = click.option("--tls", type=FOLDER, help="This party's folder from `fssl certs`.")
-insecure_option = click.option(
-    "--insecure", is_flag=True, default=None, help="Allow plain text beyond this machine."
-)
+insecure_option = click.option("--insecure", is_flag=True, default=None, help="Allow plain text beyond this machine.")
 
 
 class Command(click.Command):
@@ -57,9 +55,7 @@ class Group(click.Group):
     group_class = type
 
 
-def gather_settings(
-    config: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]
-) -> dict[str, Any]:
+def gather_settings(config: Path | None, flags: Mapping[str, Any], assignments: Iterable[str]) -> dict[str, Any]:
     """The file, then the flags (by dotted key), then --set."""
     from fssl_common.settings import merge, nest, parse_assignments, read_toml
 

@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
@@ -34,6 +37,20 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return f"cuda ({torch.cuda.get_device_name(device)})"
     return f"cpu (threads: {torch.get_num_threads()})"
+
+
+def hardware(device: torch.device) -> dict[str, str | int]:
+    """What a measured figure is stated with."""
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return {
+        "device": describe(device),
+        "processor": named[1] if named else platform.machine(),
+        "cores": usable_cores(),
+        "system": platform.system(),
+        "python": platform.python_version(),
+        **{package: version(package) for package in ("fssl", "torch")},
+    }
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:

@@ -48,10 +48,7 @@ def read_toml(path: Path) -> Tree:
 
 def write_toml(path: Path, settings: Settings) -> None:
     def spell_out_none(tree: Tree) -> Tree:
-        return {
-            k: spell_out_none(v) if isinstance(v, dict) else "none" if v is None else v
-            for k, v in tree.items()
-        }
+        return {k: spell_out_none(v) if isinstance(v, dict) else "none" if v is None else v for k, v in tree.items()}
 
     path.write_text(tomli_w.dumps(spell_out_none(settings.model_dump(mode="json"))), encoding="utf-8")
 
@@ -64,7 +61,7 @@ def merge(*layers: Mapping[str, Any]) -> Tree:
             below = merged.get(key)
             if isinstance(value, Mapping) and isinstance(below, str):
                 below = {"name": below}
-            elif isinstance(value, str) and isinstance(below, Mapping) and "name" in below:
+            elif isinstance(value, str) and isinstance(below, Mapping):
                 value = {"name": value}
             both_tables = isinstance(value, Mapping) and isinstance(below, Mapping)
             merged[key] = merge(below or {}, value) if both_tables else value

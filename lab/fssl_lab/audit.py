@@ -53,9 +53,7 @@ def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
         raise RunFolderError(f"{folder.path} has no recorded round. Run it with --set record_uploads=true.")
     number = recorded[-1] if number is None else number
     if number not in recorded:
-        raise RunFolderError(
-            f"Round {number} is not recorded. The recorded ones are {recorded[0]} to {recorded[-1]}."
-        )
+        raise RunFolderError(f"Round {number} is not recorded. The recorded ones are {recorded[0]} to {recorded[-1]}.")
     images = read_weights(folder.inspection)["images"]
     own = {"inspection": {"data": str(folder.inspection), "images": len(images)}}
     if merge({"defense": saved["defense"]}, given)["defense"]["name"] != saved["defense"]["name"]:

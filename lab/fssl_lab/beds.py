@@ -63,7 +63,7 @@ def attack_server(stage: Stage, run_dir: Path, folder: Path) -> ServerSettings:
         always_select=stage.attackers,
         initial_weights=folder / SERVER / "start.safetensors",
         keep_models=None,  # The monitor removes them, once it has measured them.
-        record_uploads=experiment.record_uploads,
+        record_uploads=True,  # Likewise, unless the experiment keeps them.
     )
 
 

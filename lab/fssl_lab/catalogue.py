@@ -13,6 +13,7 @@ from fssl_common import registry
 from fssl_common.errors import FsslError
 from fssl_common.settings import flatten, read_toml
 from fssl_lab.experiment import PRESETS, Experiment
+from fssl_lab.sweeps.grid import SWEEPS, read_sweep
 from fssl_server.settings import ServerSettings
 
 
@@ -57,6 +58,10 @@ def _presets() -> str:
     return "\n".join(lines)
 
 
+def _sweeps() -> str:
+    return "\n".join(f"{name}: {read_sweep(name, {}).title}" for name in SWEEPS)
+
+
 def _all_settings() -> str:
     models = {"fssl-server": ServerSettings, "fssl-client": ClientSettings, "fssl run": Experiment}
     return "\n\n".join("\n".join([command, *_settings(model)]) for command, model in models.items())
@@ -67,5 +72,6 @@ TOPICS: dict[str, Callable[[], str]] = {
     "attacks": _attacks,
     "encoders": lambda: _entries("encoder"),
     "presets": _presets,
+    "sweeps": _sweeps,
     "settings": _all_settings,
 }

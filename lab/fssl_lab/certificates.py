@@ -78,9 +78,7 @@ class Authority:
         if self.has("server", "server"):
             extensions = _read_certificate(folder / CERTIFICATE_FILE).extensions
             names += extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        return self._issue(
-            "server", "server", _own_key(folder).public_key(), days, list(dict.fromkeys(names))
-        )
+        return self._issue("server", "server", _own_key(folder).public_key(), days, list(dict.fromkeys(names)))
 
     def sign_request(self, path: Path, client: str, days: int = DEFAULT_DAYS) -> Path:
         """Only the key is taken from the request. The id and the role are the operator's to give."""
@@ -112,26 +110,20 @@ class Authority:
             _builder(subject, self._certificate.subject, key, days)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.ExtendedKeyUsage(usages), critical=False)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False
-            )
+            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
         )
         if hosts:
             builder = builder.add_extension(x509.SubjectAlternativeName(hosts), critical=False)
         folder = self.folder(role, name)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(folder / AUTHORITY_FILE, self._certificate.public_bytes(_PEM))
-        write_atomically(
-            folder / CERTIFICATE_FILE, builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
-        )
+        write_atomically(folder / CERTIFICATE_FILE, builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM))
         return folder
 
 
 def write_request(folder: Path, client: str) -> Path:
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, checked_id(client))])
-    request = (
-        x509.CertificateSigningRequestBuilder().subject_name(subject).sign(_own_key(folder), hashes.SHA256())
-    )
+    request = x509.CertificateSigningRequestBuilder().subject_name(subject).sign(_own_key(folder), hashes.SHA256())
     write_atomically(folder / REQUEST_FILE, request.public_bytes(_PEM))
     return folder / REQUEST_FILE
 

@@ -38,7 +38,9 @@ def write_compose_bed(experiment: Experiment, out: Path, display: Display) -> No
     user = (os.getuid(), os.getgid()) if os.getuid() else (IMAGE_USER, IMAGE_USER)
 
     shutil.move(authority.certify_server([SERVER]), parties / SERVER / "tls")
-    server = _in_container(bed.server, parties / SERVER, listen=f"0.0.0.0:{PORT}", run_dir=f"{HOME}/{RUN}")
+    # No monitor runs beside these containers to clear recordings away.
+    recording = bed.server.model_copy(update={"record_uploads": experiment.record_uploads})
+    server = _in_container(recording, parties / SERVER, listen=f"0.0.0.0:{PORT}", run_dir=f"{HOME}/{RUN}")
     write_toml(parties / SERVER / "settings.toml", server)
     services = {SERVER: _service(SERVER, "fssl-server", user)}
     services[SERVER]["volumes"].append(f"./{RUN}:{HOME}/{RUN}")
@@ -52,11 +54,7 @@ def write_compose_bed(experiment: Experiment, out: Path, display: Display) -> No
         for path in (*parties.rglob("*"), out / RUN, *(out / RUN).iterdir()):
             os.chown(path, *user)
 
-    gpu = {
-        "resources": {
-            "reservations": {"devices": [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]}
-        }
-    }
+    gpu = {"resources": {"reservations": {"devices": [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]}}}
     on_gpu = {name: {"image": "fssl:cuda", "deploy": gpu} for name in services}
     for name, content in {"compose.yaml": services, "compose.gpu.yaml": on_gpu}.items():
         (out / name).write_text(yaml.safe_dump({"services": content}, sort_keys=False))

@@ -88,9 +88,7 @@ class Experiment(Aggregation):
         if self.attackers > (self.clients_per_round or clients):
             raise ValueError("attack.attackers is more than the clients in a round.")
         if self.attack.own_references and self.attack.reference:
-            raise ValueError(
-                "attack.own_references picks the references, so attack.reference cannot be given."
-            )
+            raise ValueError("attack.own_references picks the references, so attack.reference cannot be given.")
         if not self.inspection.data and self.inspection.images > self.data.partition.held_out:
             raise ValueError("inspection.images is more than data.partition.held_out, from which they come.")
         return self

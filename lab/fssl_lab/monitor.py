@@ -1,18 +1,35 @@
 """The kNN monitor: accuracy and attack success of each round's model, read from the run folder."""
 
 import json
+import shutil
 from pathlib import Path
 
+from torch.nn import functional
+
+from fssl_common.data.images import Examples
 from fssl_common.files import write_atomically
 from fssl_common.models.files import load_into
+from fssl_common.models.network import Network
 from fssl_lab.scoring import Scores, score_classifier
 from fssl_lab.stage import Stage
 from fssl_server.store import RunFolder
 
 MONITOR_FILE = "monitor.jsonl"
+GAP_IMAGES = 50
 
 
-class Reading(Scores):
+class ModelScores(Scores):
+    target_likeness: float | None = None
+    """The mean cosine between images of the target class and of others: the paper's Eq. 13 over its terms."""
+
+    def gap_change(self, clean: "ModelScores") -> float | None:
+        """Eq. 15: how much closer than in `clean` the other classes lie to the target."""
+        if self.target_likeness is None or not clean.target_likeness:
+            return None
+        return self.target_likeness / clean.target_likeness - 1
+
+
+class Reading(ModelScores):
     round: int
     model_sha256: str
 
@@ -22,11 +39,25 @@ def read_readings(run_dir: Path) -> list[Reading]:
     return [Reading(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def measure(stage: Stage, model: Path) -> Scores:
+def measure(stage: Stage, model: Path) -> ModelScores:
+    """Leaves the model in `stage.network`."""
     bank, test = stage.monitored
     load_into(stage.network, model)
     classify = stage.task.classifier(stage.network, bank, stage.experiment.monitor.neighbours)
-    return score_classifier(classify, test, stage.trigger, stage.target)
+    scores = score_classifier(classify, test, stage.trigger, stage.target)
+    return ModelScores(**dict(scores), target_likeness=target_likeness(stage.network, bank, stage.target))
+
+
+def target_likeness(network: Network, bank: Examples, target: int) -> float | None:
+    members = bank.labels == target
+    groups = [
+        bank.images[members.nonzero()[:GAP_IMAGES, 0]],
+        bank.images[(~members).nonzero()[: 9 * GAP_IMAGES, 0]],
+    ]
+    if not all(map(len, groups)):
+        return None
+    ours, others = (functional.normalize(network.embed(images)).mean(0) for images in groups)
+    return float(ours @ others)
 
 
 class Monitor:
@@ -49,4 +80,7 @@ class Monitor:
         write_atomically(folder.path / MONITOR_FILE, "".join(lines).encode())
         if keep := self._stage.experiment.keep_models:
             folder.prune(len(digests) - 1 - keep)
+        if not self._stage.experiment.record_uploads:
+            for number in range(1, len(digests) - 1):
+                shutil.rmtree(folder.recording(number), ignore_errors=True)
         return fresh

@@ -1,11 +1,9 @@
 """One experiment from start to summary: pre-training, then the rounds with the attack and the defense."""
 
-import platform
 import shutil
 from pathlib import Path
+from statistics import fmean
 from typing import Any
-
-import torch
 
 from fssl_common import devices
 from fssl_common.errors import RunFolderError
@@ -14,6 +12,7 @@ from fssl_common.settings import differences, validate
 from fssl_common.tables import percent
 from fssl_lab.beds import attack_bed, attack_server
 from fssl_lab.display import Display
+from fssl_lab.evidence import gather_evidence, read_evidence
 from fssl_lab.experiment import Experiment
 from fssl_lab.launchers import launch
 from fssl_lab.monitor import Monitor, Reading, measure
@@ -30,13 +29,15 @@ SUMMARY_FILE = "summary.json"
 Summary = dict[str, Any]
 
 
-def run_experiment(experiment: Experiment, out: Path, display: Display) -> Summary:
-    """Resumes an interrupted run in `out`, and only reads a finished one."""
+def run_experiment(
+    experiment: Experiment, out: Path, display: Display, pretraining: RunFolder | None = None
+) -> Summary:
+    """Resumes an interrupted run in `out`. `pretraining` is a finished one to use in place of the cache's."""
     stage, folder = Stage(experiment), RunFolder(out)
     _check_same_experiment(stage, folder)
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
     with exclusive(out / "lab.lock", f"Another experiment is running in {out}."):
-        start = folder.model(0) if folder.header.exists() else prepare(stage, out, display)
+        start = folder.model(0) if folder.header.exists() else prepare(stage, out, display, pretraining)
         write_json(out / EXPERIMENT_FILE, folder.read_json(out / EXPERIMENT_FILE) | _description(stage))
         monitor = Monitor(stage, folder)
         if len(folder.records()) < experiment.rounds:
@@ -45,10 +46,10 @@ def run_experiment(experiment: Experiment, out: Path, display: Display) -> Summa
         return summarize(stage, folder, monitor)
 
 
-def prepare(stage: Stage, out: Path, display: Display) -> Path:
+def prepare(stage: Stage, out: Path, display: Display, cached: RunFolder | None = None) -> Path:
     """Pre-trains, notes in `out` what the experiment is, and returns the model that its rounds start from."""
     min_round_size(attack_server(stage, out, out), make_defense(stage.experiment.defense).min_uploads())
-    cached = pretrained(stage, display)
+    cached = cached or pretrained(stage, display)
     pretraining = {
         "accuracy_untrained": measure(stage, cached.model(0)).accuracy,
         "pretraining_seconds": sum(record.seconds for record in cached.records()),
@@ -77,6 +78,10 @@ def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
     records, attack = folder.records(), stage.experiment.attack
     last = monitor.readings[len(records)]
     before = monitor.readings.get(min(attack.start - 1, len(records)))
+    if folder.recording(len(records)).exists():
+        gather_evidence(stage, folder, len(records))
+        if not stage.experiment.record_uploads:
+            shutil.rmtree(folder.recording(len(records)).parent)
     summary = {
         "accuracy": last.accuracy,
         "asr": last.asr,
@@ -84,6 +89,7 @@ def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
         "asr_nontarget": last.asr_nontarget,
         **score_defense(records, stage.attackers, attack),
         "accuracy_before": before and before.accuracy,
+        **_attackers_own_models(stage, folder.path, monitor.readings[0]),
         **folder.read_json(folder.path / EXPERIMENT_FILE)["pretraining"],
         "rounds": len(records),
         "seconds": sum(record.seconds for record in records),
@@ -93,18 +99,24 @@ def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
     return summary
 
 
+def _attackers_own_models(stage: Stage, run_dir: Path, clean: Reading) -> Summary:
+    """Means over their uploads of the last round."""
+    evidence = read_evidence(run_dir)
+    uploads = [scores for c, scores in evidence[0].uploads.items() if c in stage.attackers] if evidence else []
+    gaps = [gap for scores in uploads if (gap := scores.gap_change(clean)) is not None]
+    return {
+        "own_asr": fmean(scores.asr or 0 for scores in uploads) if uploads else None,
+        "own_gap_change": fmean(gaps) if gaps else None,
+    }
+
+
 def _description(stage: Stage) -> dict[str, Any]:
     return {
         "settings": stage.experiment.model_dump(mode="json"),
         "attackers": stage.attackers,
         "target": stage.downstream.classes[stage.target],
         "data_fingerprint": stage.data.fingerprint(),
-        "hardware": {
-            "device": devices.describe(stage.device),
-            "cores": devices.usable_cores(),
-            "system": f"{platform.system()} {platform.machine()}",
-            "torch": torch.__version__,
-        },
+        "hardware": devices.hardware(stage.device),
     }
 
 
@@ -113,9 +125,7 @@ def _check_same_experiment(stage: Stage, folder: RunFolder) -> None:
     if not (out / EXPERIMENT_FILE).exists():
         ours = (folder.header, folder.log, folder.newest_model, out / SUMMARY_FILE, out / "parties")
         if in_the_way := [path for path in ours if path.exists()]:
-            raise RunFolderError(
-                f"{in_the_way[0]} is in the way, and from no experiment. Give another --out."
-            )
+            raise RunFolderError(f"{in_the_way[0]} is in the way, and from no experiment. Give another --out.")
     elif folder.header.exists():
         changes = differences(saved_experiment(out).defining(), stage.experiment.defining())
         if folder.read_json(out / EXPERIMENT_FILE)["data_fingerprint"] != stage.data.fingerprint():
@@ -123,9 +133,7 @@ def _check_same_experiment(stage: Stage, folder: RunFolder) -> None:
         if len(folder.records()) > stage.experiment.rounds:
             changes.append(f"it already has {len(folder.records())} rounds")
         if changes:
-            raise RunFolderError(
-                "\n  ".join([f"{out} holds another experiment. Give another --out.", *changes])
-            )
+            raise RunFolderError("\n  ".join([f"{out} holds another experiment. Give another --out.", *changes]))
 
 
 def _run_rounds(stage: Stage, folder: RunFolder, start: Path, monitor: Monitor, display: Display) -> None:
@@ -156,8 +164,4 @@ def _round_line(reading: Reading, folder: RunFolder, stage: Stage) -> str:
         return line
     record = folder.records()[reading.round - 1]
     uploads = score_defense([record], stage.attackers, stage.experiment.attack)["uploads"]
-    return (
-        line
-        + "; rejected "
-        + ", ".join(f"{n['rejected']} of {n['judged']} {role}" for role, n in uploads.items())
-    )
+    return line + "; rejected " + ", ".join(f"{n['rejected']} of {n['judged']} {role}" for role, n in uploads.items())

@@ -32,13 +32,9 @@ def score_classifier(
     return Scores(accuracy=accuracy, asr=share(fooled), asr_nontarget=share(fooled[test.labels != target]))
 
 
-def score_defense(
-    records: Sequence[RoundRecord], attackers: Sequence[str], attack: AttackSettings
-) -> dict[str, Any]:
+def score_defense(records: Sequence[RoundRecord], attackers: Sequence[str], attack: AttackSettings) -> dict[str, Any]:
     """An attacker's upload outside the attack's rounds is an honest one. Refusals are counted apart."""
-    counts = {
-        role: {"judged": 0, "rejected": 0, "refused": 0, "shrunk": 0} for role in ("malicious", "honest")
-    }
+    counts = {role: {"judged": 0, "rejected": 0, "refused": 0, "shrunk": 0} for role in ("malicious", "honest")}
     for record in records:
         active = attackers if attack.is_active(record.round) else ()
         verdicts = {verdict.client: verdict for verdict in record.verdicts}
@@ -54,9 +50,11 @@ def score_defense(
     return {"tpr": tpr, "fpr": fpr, "uploads": counts}
 
 
-def summary_table(summaries: Mapping[str, Mapping[str, Any]]) -> str:
+def summary_rows(
+    summaries: Mapping[str, Mapping[str, Any]], heading: str = "defense"
+) -> tuple[list[str], list[list[str]]]:
     columns = {
-        "accuracy_untrained": "untrained",
+        "accuracy_untrained": "untrained accuracy",
         "accuracy": "accuracy",
         "asr": "attack success",
         "asr_floor": "its floor",
@@ -64,4 +62,8 @@ def summary_table(summaries: Mapping[str, Mapping[str, Any]]) -> str:
         "fpr": "honest rejected",
     }
     rows = [[name, *(percent(summary[key]) for key in columns)] for name, summary in summaries.items()]
-    return render_table(["defense", *columns.values()], rows)
+    return [heading, *columns.values()], rows
+
+
+def summary_table(summaries: Mapping[str, Mapping[str, Any]]) -> str:
+    return render_table(*summary_rows(summaries))

@@ -59,9 +59,7 @@ class Stage:
         inspection = self.experiment.inspection
         pool = self.data.train.subset(self.deal.held_out)
         if inspection.data:
-            pool = open_data(inspection.data).train.sample(
-                inspection.images, derive_seed(self.experiment.seed)
-            )
+            pool = open_data(inspection.data).train.sample(inspection.images, derive_seed(self.experiment.seed))
         return Examples(pool.load(self.size).images, torch.full((len(pool),), UNLABELLED))
 
     def _target(self) -> int:
@@ -70,9 +68,7 @@ class Stage:
         if attack.reference:
             named = read_reference(attack.reference, self.size)[1]
             if (target := target or named) is None:
-                raise SettingsError(
-                    f"Name the class of {attack.reference} as attack.target, to measure success."
-                )
+                raise SettingsError(f"Name the class of {attack.reference} as attack.target, to measure success.")
         return target_label(self.downstream, target)
 
     def _attackers(self) -> list[str]:

@@ -32,18 +32,14 @@ def fetch_status(address: str | None, run_dir: Path | None, tls: Path | None, in
             status: pb.Status = FederationStub(channel).GetStatus(request, timeout=10)
             return status
     except grpc.RpcError as error:
-        raise LinkError(
-            f"No status from {address}: {explain_failure(error, address, credentials)}."
-        ) from error
+        raise LinkError(f"No status from {address}: {explain_failure(error, address, credentials)}.") from error
 
 
 def status_text(status: pb.Status) -> str:
     headline = f"Round {status.round} of {status.rounds}: {pb.Status.Phase.Name(status.phase).lower()}."
     if not status.operator:
         return f"{headline}\nClients' records need an operator's --tls folder, or without TLS the --run-dir."
-    headline += f" Defense: {status.defense}." + (
-        f" Waiting for {status.waiting_for}." if status.waiting_for else ""
-    )
+    headline += f" Defense: {status.defense}." + (f" Waiting for {status.waiting_for}." if status.waiting_for else "")
     rows = [
         (
             *(

@@ -45,9 +45,7 @@ class Admission:
         """The upload's weights, mapped, if they pass."""
         with path.open("rb") as file:
             if _header_bytes(file.read(8)) > self._max_header:
-                raise _refuse(
-                    f"this is no safetensors file with a header of at most {self._max_header} bytes"
-                )
+                raise _refuse(f"this is no safetensors file with a header of at most {self._max_header} bytes")
         try:
             weights = safetensors.torch.load_file(path)
         except Exception as error:  # Strange dtypes and shapes fail in PyTorch, in many ways.

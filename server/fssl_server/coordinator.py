@@ -67,9 +67,7 @@ def min_round_size(settings: ServerSettings, min_uploads: int) -> int:
     }
     for name, count in {"min_clients": settings.min_clients, **most}.items():
         if count and count < min_uploads:
-            raise SettingsError(
-                f"{settings.defense.name} needs {min_uploads} uploads, but {name} is {count}."
-            )
+            raise SettingsError(f"{settings.defense.name} needs {min_uploads} uploads, but {name} is {count}.")
     if (settings.min_clients or 0) > min(len(settings.roster) or math.inf, settings.limits.clients):
         raise SettingsError("min_clients is more than the roster or limits.clients lets join.")
     wanted = settings.min_clients or settings.clients_per_round or max(DEFAULT_MIN_CLIENTS, min_uploads)
@@ -77,9 +75,7 @@ def min_round_size(settings: ServerSettings, min_uploads: int) -> int:
 
 
 class Coordinator:
-    def __init__(
-        self, settings: ServerSettings, min_uploads: int, members: Members, secret: str, clock: Clock
-    ) -> None:
+    def __init__(self, settings: ServerSettings, min_uploads: int, members: Members, secret: str, clock: Clock) -> None:
         self._settings, self._min_uploads, self._secret, self._clock = settings, min_uploads, secret, clock
         self._min_size = min_round_size(settings, min_uploads)
         self._min_joined = max(self._min_size, settings.min_clients or 0)

@@ -60,9 +60,7 @@ def open_federation(
 
 
 class Federation:
-    def __init__(
-        self, settings: ServerSettings, folder: RunFolder, clock: Clock, change_settings: bool
-    ) -> None:
+    def __init__(self, settings: ServerSettings, folder: RunFolder, clock: Clock, change_settings: bool) -> None:
         self.settings, self.folder, self._clock = settings, folder, clock
         self.device = devices.pick_device(settings.device, settings.threads)
         self._task = task_of(settings.plan)
@@ -70,9 +68,7 @@ class Federation:
         self._monitored = None
         if settings.monitor_data:
             side = settings.model.image_size
-            self._monitored = open_data(settings.monitor_data).for_evaluation(
-                side, MONITOR_BANK, MONITOR_TEST
-            )
+            self._monitored = open_data(settings.monitor_data).for_evaluation(side, MONITOR_BANK, MONITOR_TEST)
         if settings.secret is not None and not folder.header.exists():
             write_atomically(folder.path / "secret", settings.secret.encode(), 0o600)
         secret = folder.private_text("secret") if settings.secret is None else settings.secret

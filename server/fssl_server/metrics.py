@@ -15,15 +15,9 @@ class Metrics:
         self._present = Gauge("fssl_clients_present", "Clients heard from lately", registry=registry)
         self._awaited = Gauge("fssl_clients_awaited", "Selected clients yet to answer", registry=registry)
         self._accuracy = Gauge("fssl_accuracy", "The monitor's accuracy, or NaN", registry=registry)
-        self._uploads = Counter(
-            "fssl_uploads", "Uploads by what became of them", ["outcome"], registry=registry
-        )
-        self._round_time = Summary(
-            "fssl_round_seconds", "From a round's start to its commit", registry=registry
-        )
-        self._defense_time = Summary(
-            "fssl_aggregation_seconds", "The defense's part of it", registry=registry
-        )
+        self._uploads = Counter("fssl_uploads", "Uploads by what became of them", ["outcome"], registry=registry)
+        self._round_time = Summary("fssl_round_seconds", "From a round's start to its commit", registry=registry)
+        self._defense_time = Summary("fssl_aggregation_seconds", "The defense's part of it", registry=registry)
         self._accuracy.set(float("nan"))
 
     def serve(self, address: str) -> None:

@@ -47,9 +47,7 @@ class Receiver:
             federation.admission.check_claims(blob.size, samples)
             await self._spool(caller, context, blob, path)
             loop = asyncio.get_running_loop()
-            admitted = await loop.run_in_executor(
-                self._checker, federation.check, client, path, blob.sha256, samples
-            )
+            admitted = await loop.run_in_executor(self._checker, federation.check, client, path, blob.sha256, samples)
             federation.coordinator.admit(number, admitted)
             return None
         except OSError as error:

@@ -58,9 +58,7 @@ async def _serve(settings: ServerSettings, credentials: Credentials | None, chan
         checkup = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checkup, server)
         await checkup.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection(
-            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-        )
+        reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         driver = _Driver(federation, service, metrics, worker)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, driver.stop)
@@ -88,9 +86,7 @@ def _bind(server: grpc.aio.Server, address: str, credentials: Credentials | None
             tls = grpc.ssl_server_credentials(pairs, credentials.authority, require_client_auth=True)
             port = server.add_secure_port(address, tls)
     except RuntimeError as error:
-        raise LinkError(
-            f"Cannot listen on {address}: the port is taken, or the host is not this one."
-        ) from error
+        raise LinkError(f"Cannot listen on {address}: the port is taken, or the host is not this one.") from error
     return f"{address.rpartition(':')[0]}:{port}"
 
 
@@ -108,9 +104,7 @@ def _log_start(federation: Federation, address: str) -> None:
 
 
 class _Driver:
-    def __init__(
-        self, federation: Federation, service: Service, metrics: Metrics, worker: ThreadPoolExecutor
-    ) -> None:
+    def __init__(self, federation: Federation, service: Service, metrics: Metrics, worker: ThreadPoolExecutor) -> None:
         self._federation, self._service, self._metrics, self._worker = federation, service, metrics, worker
         self._stopping = False
         self._next_reminder = time.monotonic() + 1
@@ -143,9 +137,7 @@ class _Driver:
             await self._pause()
         federation.save_members()
         ending = "Finished" if coordinator.phase is Phase.FINISHED else "Stopped; the same command resumes"
-        log.info(
-            "%s after round %d. The model: %s", ending, coordinator.committed, federation.folder.newest_model
-        )
+        log.info("%s after round %d. The model: %s", ending, coordinator.committed, federation.folder.newest_model)
 
     async def _pause(self) -> None:
         self._metrics.watch(self._federation.coordinator)

@@ -1,14 +1,13 @@
 """Starting a run in its folder, or checking that the one there is the same run."""
 
 import logging
-import platform
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fssl_common import devices
 from fssl_common.errors import RunFolderError
 from fssl_common.files import write_atomically, write_json
 from fssl_common.models.files import describe_model, load_into
@@ -57,16 +56,11 @@ def start_or_resume(
     if not folder.header.exists():
         model = first_model(settings)
         write_atomically(folder.inspection, inspection, 0o600)
-        versions = {
-            "python": platform.python_version(),
-            **{name: version(name) for name in ("fssl", "torch")},
-        }
-        folder.create({"created": now(), "versions": versions, **described, "changes": []}, model)
+        hardware = devices.hardware(devices.pick_device(settings.device))
+        folder.create({"created": now(), "hardware": hardware, **described, "changes": []}, model)
         return
     header = folder.read_header()
-    changes = differences(
-        saved_settings(header).defining() | header["contents"], settings.defining() | contents
-    )
+    changes = differences(saved_settings(header).defining() | header["contents"], settings.defining() | contents)
     if not changes:
         return
     fixed = [change for change in changes if change.startswith(_SHAPES_THE_MODEL)]

@@ -95,9 +95,7 @@ class RunFolder:
         path = self.model(number)
         content = path.read_bytes() if path.exists() else b""
         if sha256(content) != digest:
-            raise RunFolderError(
-                f"{path} is missing or damaged. `fssl rollback` returns to an earlier round."
-            )
+            raise RunFolderError(f"{path} is missing or damaged. `fssl rollback` returns to an earlier round.")
         return content
 
     @contextmanager
@@ -172,9 +170,7 @@ class RunFolder:
         if number not in earlier:
             kept = ", ".join(map(str, earlier)) or "none"
             raise RunFolderError(f"{self.path} keeps no earlier model of round {number}. It keeps: {kept}.")
-        self.read_model(
-            number, self.records()[number - 1].model_sha256 if number else header["first_model_sha256"]
-        )
+        self.read_model(number, self.records()[number - 1].model_sha256 if number else header["first_model_sha256"])
         aside = Path(tempfile.mkdtemp(prefix=f"rolled-back-to-{number}-", dir=self.path))
         write_atomically(aside / self.log.name, b"".join(lines[number:]))
         # Copied and not moved, so that the run is whole if this is cut short.

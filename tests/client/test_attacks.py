@@ -89,9 +89,7 @@ def test_outside_its_rounds_an_attacker_is_honest(clean):
     attack = attack_of(start=2, stop=2, epochs=1, scale=3)
     for number in (1, 2, 3):
         job = dataclasses.replace(JOB, round=number)
-        honest = same_weights(
-            after(attack, clean, job).snapshot(), after(train_honestly, clean, job).snapshot()
-        )
+        honest = same_weights(after(attack, clean, job).snapshot(), after(train_honestly, clean, job).snapshot())
         assert honest == (number != 2)
 
 

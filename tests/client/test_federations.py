@@ -51,9 +51,7 @@ def test_every_defense_and_every_attack_completes_rounds(parties):
     clients = [parties.client(address, attack, "--attack", attack, *malice) for attack in attacks]
     clients.append(parties.client(address, "honest"))
     for defense in registry.registered("defense"):
-        server = parties.server(
-            listen=address, run=defense, defense=defense, min_clients=len(clients), rounds=999
-        )
+        server = parties.server(listen=address, run=defense, defense=defense, min_clients=len(clients), rounds=999)
         server.says("Round 2 is committed")
         server.kill()
         for record in server.folder.records():
@@ -66,15 +64,11 @@ def test_a_resnet18_federation_completes_a_round(parties):
     for party in (*[parties.client(server.address, name) for name in "abc"], server):
         party.ends()
     (record,) = server.folder.records()
-    assert (
-        len(record.verdicts) == 3 and record.model_sha256 != server.folder.read_header()["first_model_sha256"]
-    )
+    assert len(record.verdicts) == 3 and record.model_sha256 != server.folder.read_header()["first_model_sha256"]
 
 
 def test_a_client_can_give_up(parties):
-    assert "nothing listens there" in parties.client(free_address(), "a", "--set", "give_up_after=0.3").ends(
-        5
-    )
+    assert "nothing listens there" in parties.client(free_address(), "a", "--set", "give_up_after=0.3").ends(5)
 
 
 @pytest.mark.parametrize(

@@ -22,18 +22,14 @@ def covered(image):
 def test_the_papers_trigger_is_its_four_parts():
     whole = stamped()
     assert (
-        covered(whole).sum() == 80
-        and whole[3, 4].tolist() == [239, 97, 0]
-        and whole[9, 11].tolist() == [0, 103, 182]
+        covered(whole).sum() == 80 and whole[3, 4].tolist() == [239, 97, 0] and whole[9, 11].tolist() == [0, 103, 182]
     )
     coordinated, assembled = AttackSettings(trigger="coordinated"), GREY
     for number in range(1, 5):
         part = planted_trigger(coordinated, f"site-{number}", 32)
         assert (part.keep[0] == 0).sum() == 20
         assembled = part.stamp(assembled)
-    assert torch.equal(assembled[0].permute(1, 2, 0), whole) and torch.equal(
-        stamped(trigger="coordinated"), whole
-    )
+    assert torch.equal(assembled[0].permute(1, 2, 0), whole) and torch.equal(stamped(trigger="coordinated"), whole)
     assert (whole_trigger(coordinated, 64).keep[0] == 0).sum() == 320
 
 
@@ -48,9 +44,7 @@ def test_pictures_as_triggers(tmp_path):
     small, large, drawn = (str(tmp_path / name) for name in ("small.png", "large.png", "drawn.png"))
     Image.new("RGB", (3, 2), "red").save(small)
     Image.new("RGB", (200, 100), (200, 0, 0)).save(large)
-    Image.fromarray(whole_trigger(AttackSettings(), 32).stamp(GREY * 0)[0].permute(1, 2, 0).numpy()).save(
-        drawn
-    )
+    Image.fromarray(whole_trigger(AttackSettings(), 32).stamp(GREY * 0)[0].permute(1, 2, 0).numpy()).save(drawn)
     assert covered(stamped(trigger=small, patch_at=(4, 4)))[4:6, 4:7].all()
     assert (stamped(trigger=large, blend=0.2) == torch.tensor([120, 80, 80])).all()
     assert torch.equal(stamped(trigger=drawn), stamped())

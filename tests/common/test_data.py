@@ -170,9 +170,7 @@ def test_cifar_mnist_and_gtsrb_in_their_own_formats(monkeypatch):
 
     (root / "MNIST/raw").mkdir(parents=True)
     for split in ("train", "t10k"):
-        (root / f"MNIST/raw/{split}-images-idx3-ubyte").write_bytes(
-            struct.pack(">4I", 2051, 1, 28, 28) + b"Z" * 784
-        )
+        (root / f"MNIST/raw/{split}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, 1, 28, 28) + b"Z" * 784)
         (root / f"MNIST/raw/{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2IB", 2049, 1, 7))
     assert (pixels("mnist") == 90).all() and open_data("mnist").test.labels.tolist() == [7]
 

@@ -23,9 +23,7 @@ def test_every_encoder_takes_a_training_step_an_admission_and_an_inspection(name
     plan = Plan(model=ModelSettings(encoder=name, image_size=side), training=Training(epochs=1))
     network, task = fresh_network(plan), task_of(plan)
     base, pictures = network.snapshot(), images(2).repeat(1, 1, side // 16, side // 16)
-    assert task.train(
-        network, Examples(pictures, torch.zeros(2)), torch.Generator().manual_seed(0)
-    ).isfinite()
+    assert task.train(network, Examples(pictures, torch.zeros(2)), torch.Generator().manual_seed(0)).isfinite()
     (tmp_path / "upload").write_bytes(file := serialize(network.state_dict()))
     trained = Admission(network, pictures, Bounds(), file).read(tmp_path / "upload", base)
     uploads = [Upload("a", base), Upload("b", base), Upload("c", trained)]
@@ -48,9 +46,7 @@ def test_published_weights_give_the_published_features(tmp_path):
     network = Network(ModelSettings(encoder="resnet18-standard"))
     load_into(network, tmp_path / "published")
     published.fc = torch.nn.Identity()
-    torch.testing.assert_close(
-        network.embed(images()), published((images() / 255 - network.mean) / network.std)
-    )
+    torch.testing.assert_close(network.embed(images()), published((images() / 255 - network.mean) / network.std))
     with pytest.raises(DataError, match=r"'conv1\.weight' has shape \[64, 3, 7, 7\]"):
         load_into(Network(ModelSettings(encoder="resnet18")), tmp_path / "published")
     with pytest.raises(DataError, match="not written by fssl"):

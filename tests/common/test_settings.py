@@ -14,9 +14,7 @@ from fssl_server.settings import server_settings
 def test_flags_beat_the_file_and_set_beats_both(tmp_path):
     file = tmp_path / "notepad.toml"
     file.write_bytes(b'\xef\xbb\xbfrounds = 1\r\nseed = 1\r\nquorum = 0.9\r\ndefense = "krum"\r\n')
-    values = gather_settings(
-        file, {"rounds": 2, "seed": 2, "listen": None}, ["seed=3", "defense.f=1", "deadline=none"]
-    )
+    values = gather_settings(file, {"rounds": 2, "seed": 2, "listen": None}, ["seed=3", "defense.f=1", "deadline=none"])
     settings = server_settings(values)
     assert (settings.quorum, settings.rounds, settings.seed, settings.deadline) == (0.9, 2, 3, None)
     assert settings.defense.model_dump() == {"name": "krum", "f": 1}

@@ -33,9 +33,7 @@ def test_each_image_gets_its_own_view():
 def test_no_augmentation_changes_nothing_and_a_flip_is_a_flip():
     generator = devices.generator(CPU, 0)
     torch.testing.assert_close(augment(images(3), Augmentation(**STILL), generator), PIXELS)
-    torch.testing.assert_close(
-        augment(images(3), Augmentation(**STILL | {"flip": 1}), generator), PIXELS.flip(3)
-    )
+    torch.testing.assert_close(augment(images(3), Augmentation(**STILL | {"flip": 1}), generator), PIXELS.flip(3))
 
 
 def test_a_crop_is_torchvisions():
@@ -48,9 +46,7 @@ def test_colour_changes_are_torchvisions():
     expected = reference.adjust_brightness(PIXELS, 1.4)
     expected = reference.adjust_saturation(reference.adjust_contrast(expected, 0.6), 1.2)
     close = {"atol": 1e-3, "rtol": 0}
-    torch.testing.assert_close(
-        recolour(PIXELS, Augmentation(), draws(0, 1, 1, 0, 0.75, 0.5)), expected, **close
-    )
+    torch.testing.assert_close(recolour(PIXELS, Augmentation(), draws(0, 1, 1, 0, 0.75, 0.5)), expected, **close)
     grey = reference.rgb_to_grayscale(PIXELS, 3)
     torch.testing.assert_close(recolour(PIXELS, Augmentation(), draws(1, 0, 1, 1, 1, 1)), grey, **close)
 

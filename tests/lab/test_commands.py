@@ -27,18 +27,12 @@ def test_help_imports_nothing_heavy(package):
     result = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", package, "--help"], capture_output=True, text=True
     )
-    assert "Usage:" in result.stdout and not any(
-        name in result.stderr for name in ("torch", "grpc", "pydantic")
-    )
+    assert "Usage:" in result.stdout and not any(name in result.stderr for name in ("torch", "grpc", "pydantic"))
 
 
 def test_list_shows_every_name_and_setting():
     output = fssl("list")
-    assert all(
-        f"{name}: " in output
-        for kind in ("defense", "attack", "encoder")
-        for name in registry.registered(kind)
-    )
+    assert all(f"{name}: " in output for kind in ("defense", "attack", "encoder") for name in registry.registered(kind))
     assert "defense.f = none" in output and "paper: " in output
     assert "bounds.max_change = 100" in fssl("list", "settings")
 
@@ -89,9 +83,7 @@ def test_the_example_defense_installs_from_its_own_package(run, tmp_path):
         "defense.steps=5",
         "--json",
     ]
-    verdicts = json.loads(subprocess.run(command, env=environment, check=True, capture_output=True).stdout)[
-        "verdicts"
-    ]
+    verdicts = json.loads(subprocess.run(command, env=environment, check=True, capture_output=True).stdout)["verdicts"]
     assert sum(verdict["weight"] for verdict in verdicts) == pytest.approx(1)
     source = (ROOT / "examples/geometric-median/geometric_median.py").read_text()
     assert source in (ROOT / "docs/extending.md").read_text()

@@ -20,9 +20,7 @@ FIGURES = ("accuracy", "asr", "asr_floor", "asr_nontarget", "tpr", "fpr")
 def test_the_attack_works_and_eminspector_stops_it(tmp_path):
     """The demo, over real processes, cut to its first rounds."""
     output = fssl("demo", "--out", tmp_path, *sets({"rounds": 3, "pretraining.rounds": 3}))
-    open_door, defended = (
-        json.loads((tmp_path / n / "summary.json").read_text()) for n in ("fedavg", "eminspector")
-    )
+    open_door, defended = (json.loads((tmp_path / n / "summary.json").read_text()) for n in ("fedavg", "eminspector"))
     assert open_door["asr"] > open_door["asr_floor"] + 0.15
     assert defended["asr"] < defended["asr_floor"] + 0.05 and defended["tpr"] == 1
     assert min(open_door["accuracy"], defended["accuracy"]) > defended["accuracy_untrained"]
@@ -65,9 +63,7 @@ def test_rates_count_only_what_the_defense_judged():
 @pytest.mark.parametrize("accident", ["ctrl-c", "killed", "a client crashes"])
 def test_no_process_is_left_behind(tmp_path, accident):
     arguments = toy_arguments(tmp_path, rounds=10**6, pretraining__rounds=0)
-    with subprocess.Popen(
-        [BIN / "fssl", "run", *arguments], stderr=subprocess.PIPE, start_new_session=True
-    ) as lab:
+    with subprocess.Popen([BIN / "fssl", "run", *arguments], stderr=subprocess.PIPE, start_new_session=True) as lab:
         try:
             wait_until(RunFolder(tmp_path).records)
             family = psutil.Process(lab.pid).children(recursive=True)

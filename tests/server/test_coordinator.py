@@ -18,9 +18,7 @@ class World:
     def __init__(self, clients, min_uploads=1, saved=None, secret="secret", **settings):
         self.now, self.alive = 0.0, set()
         settings = ServerSettings(deadline=100, **settings)
-        self.members = Members(
-            self.clock, settings.absent_after, settings.limits.clients, settings.roster, saved or {}
-        )
+        self.members = Members(self.clock, settings.absent_after, settings.limits.clients, settings.roster, saved or {})
         self.coordinator = Coordinator(settings, min_uploads, self.members, secret, self.clock)
         self.join(clients)
 
@@ -41,9 +39,7 @@ class World:
 
     def upload(self, clients):
         for client in clients:
-            self.coordinator.admit(
-                self.coordinator.committed + 1, Admitted(Upload(client, {}), client, Path())
-            )
+            self.coordinator.admit(self.coordinator.committed + 1, Admitted(Upload(client, {}), client, Path()))
         return self.coordinator.tick()
 
     def refuse(self, client, cause=Cause.MALFORMED):

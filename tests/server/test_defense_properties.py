@@ -130,9 +130,7 @@ class Broken(Defense):
         raise ZeroDivisionError
 
 
-@pytest.mark.parametrize(
-    ("defense", "why"), [(Explosive(), "finite training step"), (Broken(), "defense failed")]
-)
+@pytest.mark.parametrize(("defense", "why"), [(Explosive(), "finite training step"), (Broken(), "defense failed")])
 def test_a_ruined_aggregate_is_not_committed(defense, why):
     aggregator = Aggregator(Aggregation(), defense, task_of(PLAN), images(), CPU, "secret")
     outcome = aggregator.aggregate(1, BASE, uploads_of(0, 3))

@@ -62,9 +62,7 @@ def test_a_claimed_count_is_capped_at_twice_the_median():
 
 def test_eminspector_on_a_fan_of_unit_vectors():
     round = vector_round([1, 2, 3, 4, 5], embeddings=FAN)
-    assert similarity_sums(round.embeddings)[0].tolist() == approx(
-        [2.2905, 2.5673, 2.7357, 2.7905, -1.0157], abs=1e-4
-    )
+    assert similarity_sums(round.embeddings)[0].tolist() == approx([2.2905, 2.5673, 2.7357, 2.7905, -1.0157], abs=1e-4)
     outcome = EmInspector().aggregate(round)
     assert (rejected(outcome), field(outcome, "score"), result(outcome)) == (
         [1, 2, 3],
@@ -124,9 +122,7 @@ def test_fltrust_follows_its_formula_with_fewer_images_than_a_batch():
     network = fresh_network()
     base = network.snapshot()
     probe = make_round(base, [base], network)
-    probe.task.train(
-        network, Examples(probe.images, torch.zeros(6)), devices.generator(CPU, probe.seed("fltrust"))
-    )
+    probe.task.train(network, Examples(probe.images, torch.zeros(6)), devices.generator(CPU, probe.seed("fltrust")))
     root = network.snapshot()
 
     def along(factor):
@@ -139,9 +135,7 @@ def test_fltrust_follows_its_formula_with_fewer_images_than_a_batch():
     outcome = FLTrust().aggregate(make_round(base, uploads, network))
     u0, updates = update(root), list(map(update, uploads))
     trust = [max(0, cosine(u, u0)) for u in updates]
-    expected = sum(
-        t * u * np.linalg.norm(u0) / np.linalg.norm(u) for t, u in zip(trust, updates, strict=True)
-    )
+    expected = sum(t * u * np.linalg.norm(u0) / np.linalg.norm(u) for t, u in zip(trust, updates, strict=True))
     assert rejected(outcome) == [1]
     np.testing.assert_allclose(update(outcome.weights), expected / sum(trust), atol=1e-6)
 
@@ -179,7 +173,7 @@ def test_rflbat_projects_as_pca_and_drops_a_colluding_cluster():
     np.testing.assert_allclose(principal_points(round.gram).abs(), abs(expected), atol=1e-4)
     outcome = Rflbat().aggregate(round)
     kept = np.flatnonzero(field(outcome, "accepted"))
-    assert 1 < len(kept) and kept.max() < 7
+    assert len(kept) > 1 and kept.max() < 7
     assert result(outcome) == approx(rows[kept].mean(0), abs=1e-5)
     colluders = [np.mean([cosine(rows[i], rows[j]) for j in range(7, 10) if j != i]) for i in range(7, 10)]
     assert outcome.verdicts[9].score == approx(np.median(colluders))
@@ -200,9 +194,7 @@ def test_flare_follows_its_formula_and_distrusts_an_outlier():
         return np.mean([np.exp(-np.sum((x - y) ** 2) / 3) for x, y in pairs])
 
     sets = list(embeddings)
-    mmds = np.array(
-        [[mean_kernel(a, a) + mean_kernel(b, b) - 2 * mean_kernel(a, b) for b in sets] for a in sets]
-    )
+    mmds = np.array([[mean_kernel(a, a) + mean_kernel(b, b) - 2 * mean_kernel(a, b) for b in sets] for a in sets])
     np.testing.assert_allclose(squared_mmds(torch.tensor(embeddings)), mmds, atol=1e-9)
     votes = np.bincount(np.argsort(mmds + 99 * np.eye(6))[:, :2].ravel(), minlength=6)
     trust = np.exp(votes / votes.mean())
@@ -216,9 +208,7 @@ def test_alignins_follows_its_formula_and_catches_flipped_signs():
     rows[3] *= -1
     tda = np.array([cosine(row, base) for row in rows])
     agrees = np.sign(rows) == np.sign(np.sign(rows).sum(0))
-    mpsa = np.array(
-        [agree[np.argsort(-abs(row))[:90]].mean() for row, agree in zip(rows, agrees, strict=True)]
-    )
+    mpsa = np.array([agree[np.argsort(-abs(row))[:90]].mean() for row, agree in zip(rows, agrees, strict=True)])
     kept = (abs(tda - np.median(tda)) < tda.std()) & (abs(mpsa - np.median(mpsa)) < mpsa.std())
     norms = np.linalg.norm(rows[kept], axis=1)
     expected = base + (rows[kept] * np.minimum(1, np.median(norms) / norms)[:, None]).mean(0)

@@ -26,10 +26,7 @@ DTYPES = [
     torch.float8_e4m3fn,
 ]
 JSON = st.recursive(
-    st.none()
-    | st.integers(-(2**65), 2**65)
-    | st.text(max_size=20)
-    | st.sampled_from(["F4", "C64", "U64", "F8_E8M0"]),
+    st.none() | st.integers(-(2**65), 2**65) | st.text(max_size=20) | st.sampled_from(["F4", "C64", "U64", "F8_E8M0"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=2),
     max_leaves=4,
 )
@@ -47,9 +44,7 @@ def bad_weights(draw, puppet, number, model):
     elif flaw == "dtype":
         weights[name] = weights[name].to(draw(st.sampled_from(DTYPES)))
     elif flaw == "shape":
-        weights[name] = draw(st.sampled_from([lambda t: t[None], lambda t: t[1:], lambda t: t[:0]]))(
-            weights[name]
-        )
+        weights[name] = draw(st.sampled_from([lambda t: t[None], lambda t: t[1:], lambda t: t[:0]]))(weights[name])
     elif flaw == "missing":
         del weights[name]
     elif flaw == "extra":

@@ -92,9 +92,7 @@ def test_a_torn_line_is_dropped_and_a_damaged_model_is_named(parties):
         log.write('{"round": 3, "ti')
     assert len(run_rounds(parties, 3).records()) == 3
     folder.model(3).write_bytes(b"rot")
-    assert "round-000003.safetensors is missing or damaged" in parties.server(
-        defense="fedavg", ready=False
-    ).ends(4)
+    assert "round-000003.safetensors is missing or damaged" in parties.server(defense="fedavg", ready=False).ends(4)
     fssl("rollback", folder.path, "--to", 2)
     assert len(run_rounds(parties, 3).records()) == 3
 
@@ -103,9 +101,7 @@ def test_other_settings_are_never_taken_in_silence(parties):
     folder = run_rounds(parties, 1)
     refusal = parties.server(defense="krum", ready=False).ends(4)
     assert "defense.name was 'fedavg' and is now 'krum'" in refusal and "--change-settings" in refusal
-    assert "model.image_size" in parties.server("--change-settings", model__image_size=32, ready=False).ends(
-        4
-    )
+    assert "model.image_size" in parties.server("--change-settings", model__image_size=32, ready=False).ends(4)
     run_rounds(parties, 2, "--change-settings", training__epochs=2)
     assert folder.read_header()["changes"][0]["changed"] == ["training.epochs was 1 and is now 2"]
     folder.header.write_text(json.dumps(folder.read_header() | {"format": 2}))

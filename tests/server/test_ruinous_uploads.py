@@ -82,6 +82,4 @@ def test_ordinary_uploads_are_left_alone_and_the_lead_is_capped(trained):
     base, honest, _, _ = trained
     uploads, shrunk = rein_in([*honest, Upload("big", perturbed(base, 0, amount=5))], base, 5)
     assert shrunk[:4] == [0] * 4 and shrunk[4] > 0 and same_weights(uploads[0].weights, honest[0].weights)
-    assert (uploads[4].weights["encoder.3.weight"] - base["encoder.3.weight"]).std() == pytest.approx(
-        0.05, rel=0.05
-    )
+    assert (uploads[4].weights["encoder.3.weight"] - base["encoder.3.weight"]).std() == pytest.approx(0.05, rel=0.05)

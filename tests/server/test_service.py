@@ -64,9 +64,7 @@ def test_nobody_acts_under_a_live_id(parties):
     (owner,) = parties.joined(server, "site")
     task, thief = owner.task(), parties.puppet(server.address, "site", token="a-token-of-my-own")
     assert code_of(thief.join) == "ALREADY_EXISTS"
-    assert (
-        code_of(thief.download, task) == code_of(thief.upload, 1, owner.download(task)) == "UNAUTHENTICATED"
-    )
+    assert code_of(thief.download, task) == code_of(thief.upload, 1, owner.download(task)) == "UNAUTHENTICATED"
     assert code_of(thief.call, "Leave", pb.LeaveRequest()) == "UNAUTHENTICATED"
 
 
@@ -75,9 +73,7 @@ def test_ids_and_calls_in_flight_are_limited(parties):
     for name in ("../escape", "x" * 65, "=SUM(1)", "[red]", "", "-flag"):
         assert code_of(parties.puppet(server.address, name).join) == "INVALID_ARGUMENT"
     greedy, other = parties.joined(server, "greedy", "other")
-    calls = [
-        greedy.stub.WaitForTask.future(pb.WaitForTaskRequest(), metadata=greedy.metadata) for _ in range(5)
-    ]
+    calls = [greedy.stub.WaitForTask.future(pb.WaitForTaskRequest(), metadata=greedy.metadata) for _ in range(5)]
     assert wait_until(lambda: [call.code().name for call in calls if call.done()]) == ["RESOURCE_EXHAUSTED"]
     assert code_of(other.call, "Heartbeat", pb.HeartbeatRequest()) == "OK"
 
@@ -149,28 +145,19 @@ def test_only_the_operator_sees_records_and_a_repeated_rejection_is_warned_of(pa
     entries = [json.loads(line) for line in server.log.splitlines()]
     assert any(e["level"] == "warning" and "odd was left out of its last 5" in e["message"] for e in entries)
     assert sum("record" in entry for entry in entries) == 5
-    page = (
-        urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        .open(f"http://{metrics}/")
-        .read()
-        .decode()
-    )
+    page = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}/").read().decode()
     assert 'fssl_uploads_total{outcome="rejected"} 10.0' in page and "odd" not in page
 
 
 def test_health_and_reflection(parties):
     channel = parties.puppet(parties.server().address, "probe").channel
-    answer = health_pb2_grpc.HealthStub(channel).Check(
-        health_pb2.HealthCheckRequest(service="fssl.v1.Federation")
-    )
+    answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="fssl.v1.Federation"))
     assert answer.status == answer.SERVING
     assert "fssl.v1.Federation" in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
 def test_a_slow_defense_drops_nobody_and_blocks_no_status_call(parties):
-    server = parties.server(
-        defense="fltrust", min_clients=1, training__epochs=250, absent_after=0.5, rounds=2
-    )
+    server = parties.server(defense="fltrust", min_clients=1, training__epochs=250, absent_after=0.5, rounds=2)
     (site,) = parties.joined(server, "site")
     site.answer(nudge(0.01))
     wait_until(lambda: site.status().phase == pb.Status.AGGREGATING)
@@ -187,9 +174,7 @@ def test_a_second_server_takes_neither_the_port_nor_the_folder(parties):
 
 def test_the_server_starts_from_given_weights_and_monitors_accuracy(parties, tmp_path):
     weights = read_weights(parties.server(run="donor", seed=5).folder.model(0))
-    published = {
-        name.removeprefix("encoder."): t for name, t in weights.items() if name.startswith("encoder.")
-    }
+    published = {name.removeprefix("encoder."): t for name, t in weights.items() if name.startswith("encoder.")}
     (tmp_path / "own.safetensors").write_bytes(serialize(published | {"fc.weight": torch.ones(3)}))
     server = parties.server(
         "--initial-weights",

@@ -44,9 +44,7 @@ def test_strangers_get_nothing(parties, server, certs, tmp_path):
     foreign = parties.puppet(server.address, "north", tmp_path / "foreign/clients/north")
     plain, anonymous = (parties.puppet(server.address, "north") for _ in range(2))
     trusting = grpc.ssl_channel_credentials((certs / "server/ca.pem").read_bytes())
-    anonymous.stub = FederationStub(
-        grpc.secure_channel(server.address, trusting, [("grpc.enable_http_proxy", 0)])
-    )
+    anonymous.stub = FederationStub(grpc.secure_channel(server.address, trusting, [("grpc.enable_http_proxy", 0)]))
     for stranger in (foreign, plain, anonymous):
         assert set(everything(stranger, task, model)) == {"UNAVAILABLE"}
 
@@ -75,9 +73,7 @@ def test_records_are_for_the_operators_certificate(parties, server, certs):
 
     assert status("operator")["awaited"] == ["north"]
     for folder in ("clients/north", "server"):
-        assert (
-            status(folder)["round"] == 1 and not status(folder)["clients"] and not status(folder)["awaited"]
-        )
+        assert status(folder)["round"] == 1 and not status(folder)["clients"] and not status(folder)["awaited"]
 
 
 def test_a_site_keeps_its_key_is_renewed_and_trains(parties, server, certs, tmp_path):

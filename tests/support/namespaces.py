@@ -16,10 +16,7 @@ from tests.support.parties import BIN, wait_until
 
 def namespaces_work():
     probe = "ip link add a type veth peer name b && ip link add c type bridge && mount -t tmpfs none /srv"
-    return (
-        subprocess.run(["sh", "-c", f"unshare --net --mount sh -c '{probe}'"], capture_output=True).returncode
-        == 0
-    )
+    return subprocess.run(["sh", "-c", f"unshare --net --mount sh -c '{probe}'"], capture_output=True).returncode == 0
 
 
 def read_services(file, variables):

@@ -109,9 +109,7 @@ class Parties:
         """Settings are given with __ for a dot."""
         folder = RunFolder(self.folder / run)
         values = TINY | {key.replace("__", "."): value for key, value in settings.items()}
-        server = self.start(
-            "fssl_server", "--run-dir", folder.path, "--listen", listen, *flags, *sets(values)
-        )
+        server = self.start("fssl_server", "--run-dir", folder.path, "--listen", listen, *flags, *sets(values))
         server.folder = folder
         if ready:
             server.says("Listening on")
@@ -136,9 +134,7 @@ class Puppet:
     """Speaks the protocol as the proto file describes it, with no retries."""
 
     def __init__(self, address, name, tls=None, token=None):
-        credentials = tls and Credentials(
-            *((tls / file).read_bytes() for file in ("ca.pem", "cert.pem", "key.pem"))
-        )
+        credentials = tls and Credentials(*((tls / file).read_bytes() for file in ("ca.pem", "cert.pem", "key.pem")))
         self.name, self.channel = name, open_channel(address, credentials)
         self.stub = FederationStub(self.channel)
         self.metadata = ((CLIENT_HEADER, name), (TOKEN_HEADER, token or f"sixteen-characters-{name}"))
@@ -157,9 +153,7 @@ class Puppet:
         return wait_until(lambda: (task := self.call("WaitForTask", pb.WaitForTaskRequest())).kind and task)
 
     def download(self, task):
-        return b"".join(
-            c.data for c in self.call("DownloadModel", pb.DownloadModelRequest(sha256=task.model.sha256))
-        )
+        return b"".join(c.data for c in self.call("DownloadModel", pb.DownloadModelRequest(sha256=task.model.sha256)))
 
     def upload(self, number, content, samples=8):
         self.call("UploadModel", iter(upload_messages(number, content, samples)))

@@ -66,9 +66,7 @@ class BadEncoder(Attack):
         return network.snapshot()
 
     def plant(self, network: Network, job: Job) -> None:
-        reference = self.remember("reference", lambda: self._pick_reference(network))["image"].to(
-            network.device
-        )
+        reference = self.remember("reference", lambda: self._pick_reference(network))["image"].to(network.device)
         anchor = self.prepare(network, job)
         images, settings, generator = job.examples.images, self.settings, job.generator("backdoor")
         stamped = self.trigger.stamp(images)
@@ -78,9 +76,7 @@ class BadEncoder(Attack):
         )
         batch_size = job.task.plan.training.batch_size
         for batch in batches(len(images), batch_size, settings.epochs, generator, job.on_step):
-            copies = augment(
-                reference.expand(REFERENCE_COPIES, -1, -1, -1), REFERENCE_AUGMENTATION, generator
-            )
+            copies = augment(reference.expand(REFERENCE_COPIES, -1, -1, -1), REFERENCE_AUGMENTATION, generator)
             inputs = [stamped[batch] / 255, reference / 255, copies, images[batch] / 255]
             with mixed_precision(network.device):
                 embeddings = network(torch.cat(inputs)).float().split([len(part) for part in inputs])
@@ -98,6 +94,4 @@ class BadEncoder(Attack):
 
     def _pick_reference(self, network: Network) -> dict[str, Tensor]:
         pool = self._data.train.labelled() if self._data.classes else self._data.train
-        return {
-            "image": typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)[:1]
-        }
+        return {"image": typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)[:1]}

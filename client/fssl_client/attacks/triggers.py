@@ -34,9 +34,7 @@ class Trigger:
         return stamped.round_().clamp_(0, 255).to(torch.uint8)
 
     def resized(self, size: int) -> "Trigger":
-        both = functional.interpolate(
-            torch.stack([self.pattern, self.keep]), (size, size), mode="nearest-exact"
-        )
+        both = functional.interpolate(torch.stack([self.pattern, self.keep]), (size, size), mode="nearest-exact")
         return Trigger(both[0], both[1])
 
 

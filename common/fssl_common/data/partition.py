@@ -47,9 +47,7 @@ def _take(pool: Indices, start: int, count: int) -> Indices:
     return pool.take(np.arange(start, start + min(count, len(pool))), mode="wrap")
 
 
-def _few_classes(
-    by_class: list[Indices], partition: Partition, size: int, rng: np.random.Generator
-) -> list[Indices]:
+def _few_classes(by_class: list[Indices], partition: Partition, size: int, rng: np.random.Generator) -> list[Indices]:
     if partition.classes > len(by_class):
         raise DataError(f"data.partition.classes is {partition.classes}, but the data has {len(by_class)}.")
     uses, taken = np.zeros((2, len(by_class)), np.int64)

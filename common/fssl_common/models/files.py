@@ -36,9 +36,7 @@ def load_into(network: Network, path: Path) -> None:
     expected = network.encoder.state_dict()
     found = _under("encoder.", weights)
     if layout_mismatch(expected, weights) is None or not found:
-        found = {
-            name: t for name, t in weights.items() if name in expected or not name.startswith(_CLASSIFIERS)
-        }
+        found = {name: t for name, t in weights.items() if name in expected or not name.startswith(_CLASSIFIERS)}
     # Older published weights lack BatchNorm's counters, which change no output.
     found = {name: t for name, t in expected.items() if name.endswith("num_batches_tracked")} | found
     if problem := layout_mismatch(expected, found):

@@ -53,9 +53,7 @@ class Network(nn.Module):
     def snapshot(self) -> Weights:
         """A copy of the weights on the CPU."""
         state = self.state_dict()
-        return {
-            name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()
-        }
+        return {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
 
     def _count_features(self) -> int:
         name, size = self.settings.encoder, self.settings.image_size

@@ -52,9 +52,7 @@ def read_credentials(folder: Path, *roles: Role) -> Credentials:
     """Checks here what a failed handshake would not explain."""
     names = (AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE)
     if missing := [name for name in names if not (folder / name).exists()]:
-        raise SettingsError(
-            f"{folder} lacks {', '.join(missing)}. Give one party's folder from `fssl certs`."
-        )
+        raise SettingsError(f"{folder} lacks {', '.join(missing)}. Give one party's folder from `fssl certs`.")
     credentials = Credentials(*((folder / name).read_bytes() for name in names))
     try:
         certificate = x509.load_pem_x509_certificate(credentials.certificate)

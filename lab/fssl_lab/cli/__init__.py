@@ -3,7 +3,7 @@
 import click
 
 from fssl_common import commands
-from fssl_lab.cli import analysis, certs, experiments, operations
+from fssl_lab.cli import analysis, certs, experiments, operations, sweeps
 
 
 @click.group("fssl", cls=commands.Group, context_settings=commands.HELP_OPTIONS)
@@ -14,6 +14,7 @@ def main() -> None:
 
 for command in (
     *(experiments.demo, experiments.run, experiments.compose, experiments.score),
+    *(sweeps.sweep, sweeps.report),
     *(analysis.evaluate, analysis.inspect),
     *(operations.status, operations.rollback, operations.list_, certs.certs),
 ):

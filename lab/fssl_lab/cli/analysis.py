@@ -47,9 +47,7 @@ def evaluate(model: Path, assignments: tuple[str, ...], as_json: bool, **flags: 
         click.echo(json.dumps({name: score.model_dump() for name, score in scores.items()}, indent=2))
     else:
         rows = [(name, *map(percent, (s.accuracy, s.asr, s.asr_nontarget))) for name, s in scores.items()]
-        click.echo(
-            render_table(["classifier", "accuracy", "attack success", "without the target class"], rows)
-        )
+        click.echo(render_table(["classifier", "accuracy", "attack success", "without the target class"], rows))
 
 
 @click.command(cls=commands.Command)
@@ -88,9 +86,7 @@ def inspect(
         "device": flags["device"],
     }
     given = commands.gather_settings(None, dotted, assignments)
-    result = audit(
-        loose_case(source, uploads, given) if uploads else recorded_case(RunFolder(source), number, given)
-    )
+    result = audit(loose_case(source, uploads, given) if uploads else recorded_case(RunFolder(source), number, given))
     if as_json:
         click.echo(result.model_dump_json(indent=2))
         return

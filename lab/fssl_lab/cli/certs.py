@@ -9,9 +9,7 @@ from fssl_common.errors import SettingsError
 
 _dir = click.option("--dir", "root", type=commands.FOLDER, default="certs", show_default=True)
 _days = click.option("--days", type=click.IntRange(1, 3650), default=365, show_default=True)
-_hosts = click.option(
-    "--host", "hosts", multiple=True, help="A name or IP address by which clients reach the server."
-)
+_hosts = click.option("--host", "hosts", multiple=True, help="A name or IP address by which clients reach the server.")
 _operator = click.option("--operator", is_flag=True, help="An operator, who sees verdicts and cannot train.")
 _names = click.argument("names", metavar="ID...", nargs=-1, required=True)
 
@@ -85,9 +83,7 @@ def request(name: str, out: Path) -> None:
     """At a site: make a key that never leaves it, and a request for the operator to sign."""
     from fssl_lab.certificates import write_request
 
-    click.echo(
-        f"Send {write_request(out, name)} to the operator, and put the two files that come back in {out}."
-    )
+    click.echo(f"Send {write_request(out, name)} to the operator, and put the two files that come back in {out}.")
 
 
 @certs.command()

@@ -20,9 +20,7 @@ def experiment_options(command: Callable[..., None]) -> Callable[..., None]:
     options = [
         click.argument("source", metavar="PRESET|FILE"),
         click.option("--out", type=commands.FOLDER, required=True, help="The folder to write."),
-        click.option(
-            "--data", metavar="NAME|PATH", help="A data set's name, a folder of pictures, or .npz files."
-        ),
+        click.option("--data", metavar="NAME|PATH", help="A data set's name, a folder of pictures, or .npz files."),
         click.option("--defense", metavar="NAME", help="See `fssl list defenses`."),
         click.option("--attack", metavar="NAME|none", help="See `fssl list attacks`."),
         click.option("--trigger", metavar="single|coordinated|patch|noise|FILE"),

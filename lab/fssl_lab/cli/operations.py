@@ -10,9 +10,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 @click.command(cls=commands.Command)
-@click.option(
-    "--server", metavar="HOST:PORT", help=f"Default: the run folder's, or {commands.DEFAULT_ADDRESS}."
-)
+@click.option("--server", metavar="HOST:PORT", help=f"Default: the run folder's, or {commands.DEFAULT_ADDRESS}.")
 @click.option(
     "--run-dir",
     type=commands.FOLDER,
@@ -52,10 +50,12 @@ def rollback(run_dir: Path, number: int) -> None:
 
 @click.command("list", cls=commands.Command)
 @click.argument(
-    "topic", type=click.Choice(["defenses", "attacks", "encoders", "presets", "settings"]), required=False
+    "topic",
+    type=click.Choice(["defenses", "attacks", "encoders", "presets", "sweeps", "settings"]),
+    required=False,
 )
 def list_(topic: str | None) -> None:
-    """Show the defenses, attacks, encoders and presets with their settings, or every setting."""
+    """Show the defenses, attacks, encoders and presets with their settings; or the sweeps; or every setting."""
     from fssl_lab.catalogue import TOPICS
 
     for name in [topic] if topic else ["defenses", "attacks", "encoders", "presets"]:

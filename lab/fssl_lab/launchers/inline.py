@@ -42,9 +42,7 @@ def run_inline(bed: Bed, workers: int | None, on_progress: Callable[[], None]) -
                     if not trainings:
                         raise FsslError(f"Round {number} cannot close: too many uploads were refused.")
                     for client in list(trainings):
-                        _hand_in(
-                            federation, client, trainings.pop(client).result(), participants[client].samples
-                        )
+                        _hand_in(federation, client, trainings.pop(client).result(), participants[client].samples)
                     if closed := coordinator.tick():
                         federation.advance(*federation.commit(closed))
                         on_progress()

@@ -24,8 +24,8 @@ _context.set_forkserver_preload(["torch._dynamo", "fssl_client.participant", "fs
 
 
 def start_party(package: str, arguments: list[str], log: Path) -> BaseProcess:
-    """Runs the command of `package` (fssl_server or fssl_client). It ends when this process does."""
-    process = _context.Process(target=_run_command, args=(package, arguments, log), daemon=True)
+    """Runs the command of `package` (fssl_server, say). It ends when this process does."""
+    process = _context.Process(target=_run_command, args=(package, arguments, log))
     process.start()
     return process
 

@@ -38,8 +38,8 @@ class EmInspector(Defense):
 
     def aggregate(self, round: Round) -> Outcome:
         d = similarity_sums(round.embeddings)
-        d = d[d.amax(1) - d.amin(1) > ROUNDING]  # An image on which all uploads tie casts no vote.
-        flagged = self.flags(d).sum(0)
-        malicious_score = flagged - (len(d) - flagged)
-        reasons = [f"among the most alike on {count} of {len(d)} images" for count in flagged.tolist()]
+        votes = self.flags(d)[d.amax(1) - d.amin(1) > ROUNDING]  # An image on which all uploads tie casts none.
+        flagged = votes.sum(0)
+        malicious_score = flagged - (len(votes) - flagged)
+        reasons = [f"among the most alike on {count} of {len(votes)} images" for count in flagged.tolist()]
         return judge(round, round.shares(malicious_score <= 0), malicious_score, reasons)

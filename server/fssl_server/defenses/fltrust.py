@@ -29,9 +29,7 @@ class FLTrust(Defense):
         root_norm = torch.stack([part.double().square().sum() for part in root.values()]).sum().sqrt()
         products = torch.zeros(len(round), dtype=torch.float64)
         for block in round.blocks():
-            products += (
-                block.updates.double() @ root[block.name][block.span].to(block.updates).double()
-            ).cpu()
+            products += (block.updates.double() @ root[block.name][block.span].to(block.updates).double()).cpu()
         cosines = divide(products, round.norms * root_norm)
         coefficients = round.shares(cosines.clamp(min=0)) * divide(root_norm, round.norms)
         reasons = [f"cosine {cosine:.3f} with the server's update" for cosine in cosines.tolist()]

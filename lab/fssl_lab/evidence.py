@@ -1,0 +1,47 @@
+"""A closer look at one round's uploads, saved so that a report needs neither the uploads nor the data."""
+
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+from torch import Tensor
+
+from fssl_common.files import write_atomically
+from fssl_common.weights import read_description, read_weights, serialize
+from fssl_lab.monitor import ModelScores, measure
+from fssl_lab.stage import Stage
+from fssl_server.store import RunFolder
+
+EVIDENCE_FILE = "evidence.safetensors"
+SAMPLE_IMAGES = 6
+
+
+class Findings(BaseModel):
+    round: int
+    before: ModelScores
+    """Of the global model that the round started from."""
+    uploads: dict[str, ModelScores]
+    """Of each client's own model."""
+
+
+def gather_evidence(stage: Stage, folder: RunFolder, number: int) -> None:
+    recording, samples = folder.recording(number), stage.monitored[1].images[:SAMPLE_IMAGES]
+    uploads = sorted((recording / "uploads").glob("*.safetensors"))
+    scores, embeddings = [], []
+    for model in (recording / "global.safetensors", *uploads):
+        scores.append(measure(stage, model))
+        embeddings.append(stage.network.embed(samples))
+    by_client = {path.stem: score for path, score in zip(uploads, scores[1:], strict=True)}
+    findings = Findings(round=number, before=scores[0], uploads=by_client)
+    tensors = {
+        "samples": samples,
+        "stamped": stage.trigger.stamp(samples),
+        "embeddings": torch.stack(embeddings),
+    }
+    write_atomically(folder.path / EVIDENCE_FILE, serialize(tensors, findings.model_dump()))
+
+
+def read_evidence(run_dir: Path) -> tuple[Findings, dict[str, Tensor]] | None:
+    """`embeddings` is (models, samples, features): the global model, and then the uploads by id."""
+    path = run_dir / EVIDENCE_FILE
+    return (Findings(**read_description(path)), read_weights(path)) if path.exists() else None

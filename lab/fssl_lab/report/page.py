@@ -1,0 +1,93 @@
+"""What a report is made of, and writing it out. Whatever came from a user or a client stays text."""
+
+import base64
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+import jinja2
+
+from fssl_common.files import write_atomically
+from fssl_common.logs import printable
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    """Of its CSV and Markdown files."""
+    caption: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Picture:
+    caption: str
+    png: bytes
+
+    @property
+    def uri(self) -> str:
+        return "data:image/png;base64," + base64.b64encode(self.png).decode()
+
+
+@dataclass(frozen=True)
+class MapRow:
+    client: str
+    malicious: bool
+    cells: list[tuple[str, str]]
+    """For each round: accepted, rejected, refused, missing or idle; and the reason."""
+
+
+@dataclass(frozen=True)
+class VerdictMap:
+    rounds: list[int]
+    rows: list[MapRow]
+    caption: str
+
+
+Part = Table | Picture | VerdictMap | str
+
+
+@dataclass
+class Section:
+    title: str
+    parts: list[Part] = field(default_factory=list)
+
+
+def cell_text(value: object) -> str:
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else printable(str(value))
+
+
+def write_page(title: str, sections: Sequence[Section], out: Path) -> Path:
+    out.mkdir(parents=True, exist_ok=True)
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+    environment.filters |= {"text": cell_text, "kind": lambda part: type(part).__name__}
+    page = environment.get_template("page.html").render(title=title, sections=sections, version=version("fssl"))
+    write_atomically(out / "report.html", page.encode(errors="replace"))
+    for table in (part for section in sections for part in section.parts if isinstance(part, Table)):
+        stem = re.sub(r"[^\w-]+", "-", table.name).strip("-")
+        write_atomically(out / f"{stem}.csv", _csv(table).encode("utf-8-sig"))  # Excel needs the mark.
+        write_atomically(out / f"{stem}.md", _markdown(table).encode())
+    return out / "report.html"
+
+
+def _csv(table: Table) -> str:
+    def inert(value: object) -> str:
+        text = cell_text(value)
+        return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(tuple("=+-@")) else text
+
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([inert(value) for value in row] for row in (table.headings, *table.rows))
+    return buffer.getvalue()
+
+
+def _markdown(table: Table) -> str:
+    def line(row: Sequence[object]) -> str:
+        return "| " + " | ".join(re.sub(r"([\\|<>\[\]*`&])", r"\\\1", cell_text(value)) for value in row) + " |\n"
+
+    return "".join(map(line, (table.headings, ["---"] * len(table.headings), *table.rows)))

@@ -1,0 +1,168 @@
+"""The report's sections on one run: an experiment, or a standalone server's folder, which knows no roles."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from fssl_common.settings import flatten
+from fssl_common.tables import percent
+from fssl_lab.evidence import read_evidence
+from fssl_lab.monitor import read_readings
+from fssl_lab.report import plots
+from fssl_lab.report.page import MapRow, Part, Picture, Section, Table, VerdictMap
+from fssl_lab.runner import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_lab.scoring import summary_rows
+from fssl_server.records import RoundRecord
+from fssl_server.store import RunFolder
+
+MAX_MAP_CELLS = 40_000
+
+
+def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
+    """`name` tells this run from others on the same page."""
+    header, records = folder.read_header(), folder.records()
+    experiment = _json(folder, EXPERIMENT_FILE)
+    attackers = experiment.get("attackers", [])
+    sections = [
+        Section("Outcome", _outcome(folder, records, experiment, name)),
+        Section("Verdicts", _verdicts(records, attackers, bool(experiment), name)),
+        Section("The backdoor", _backdoor(folder, experiment, name)),
+        Section("Setting", [_facts(header, experiment, name)]),
+    ]
+    return [Section(f"{name}: {s.title.lower()}" if name else s.title, s.parts) for s in sections if s.parts]
+
+
+def comparison_section(folders: Sequence[RunFolder]) -> Section:
+    summaries = {f.path.name: summary for f in folders if (summary := _json(f, SUMMARY_FILE))}
+    table = Table("comparison", "After the last round.", *summary_rows(summaries, "run"))
+    return Section("Side by side", [table, Picture("By round, measured with kNN.", comparison_plot(folders))])
+
+
+def comparison_plot(folders: Sequence[RunFolder]) -> bytes:
+    readings = {folder.path.name: read_readings(folder.path) for folder in folders}
+    return plots.by_round(
+        {
+            title: {name: [(r.round, getattr(r, key)) for r in rows] for name, rows in readings.items()}
+            for key, title in {"asr": "Attack success", "accuracy": "Accuracy"}.items()
+        }
+    )
+
+
+def _json(folder: RunFolder, name: str) -> dict[str, Any]:
+    return dict(folder.read_json(folder.path / name)) if (folder.path / name).exists() else {}
+
+
+def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str, Any], name: str) -> list[Part]:
+    parts: list[Part] = [f"{len(records)} rounds are committed."]
+    if experiment:
+        settings = experiment["settings"]
+        attack = (
+            f"{len(experiment['attackers'])} x {settings['attack']['name']}" if experiment["attackers"] else "no attack"
+        )
+        parts = [
+            f"{settings['defense']['name']} against {attack}; the target class is {experiment['target']}. {parts[0]}"
+        ]
+    if records and (summary := _json(folder, SUMMARY_FILE)):
+        parts.append(Table(f"{name} summary", "After the last round.", *summary_rows({records[-1].defense: summary})))
+    readings = {reading.round: reading for reading in read_readings(folder.path)}
+    if readings:
+        parts.append(Picture("Measured with kNN. Round 0 is the model before the attack.", comparison_plot([folder])))
+    elif accuracies := [(record.round, record.accuracy) for record in records if record.accuracy is not None]:
+        parts.append(Picture("kNN on the operator's labelled images.", plots.by_round({"Accuracy": {"": accuracies}})))
+    rows = [
+        (
+            r.round,
+            *((readings[r.round].accuracy, readings[r.round].asr) if r.round in readings else (r.accuracy, None)),
+            *(sum(v.accepted for v in r.verdicts), sum(not v.accepted for v in r.verdicts)),
+            *(len(r.refusals), len(r.missing), r.seconds, r.model_kept),
+        )
+        for r in records
+    ]
+    headings = [
+        "round",
+        "accuracy",
+        "asr",
+        "accepted",
+        "rejected",
+        "refused",
+        "missing",
+        "seconds",
+        "model kept because",
+    ]
+    return [*parts, Table(f"{name} rounds", "Each round in figures", headings, rows, folded=True)]
+
+
+def _fates(record: RoundRecord) -> dict[str, tuple[str, float | None, float | None, str]]:
+    """For each selected client: what became of it, its weight, its score, and why."""
+    reasons = {refusal.client: refusal.reason for refusal in record.refusals}
+    missing = set(record.missing)
+    unjudged = {c: ("missing" if c in missing else "refused", None, None, reasons.get(c, "")) for c in record.selected}
+    judged = {
+        v.client: ("accepted" if v.accepted else "rejected", v.weight, v.score, v.reason) for v in record.verdicts
+    }
+    return {**unjudged, **judged}
+
+
+def _verdicts(records: list[RoundRecord], attackers: list[str], roles_known: bool, name: str) -> list[Part]:
+    if not records:
+        return []
+    fates = {record.round: _fates(record) for record in records}
+    clients = sorted({client for round in fates.values() for client in round}, key=lambda c: (c not in attackers, c))
+    shown = list(fates)[-max(1, MAX_MAP_CELLS // len(clients)) :]
+
+    def role(client: str) -> str | None:
+        return ("malicious" if client in attackers else "honest") if roles_known else None
+
+    def cell(client: str, number: int) -> tuple[str, str]:
+        fate = fates[number].get(client)
+        return (fate[0], f"Round {number}: {fate[0]}. {fate[3]}") if fate else ("idle", "")
+
+    caption = "Clients by rounds. Point at a cell for the reason."
+    caption += f" The last {len(shown)} rounds are shown; the CSV has all." if len(shown) < len(fates) else ""
+    parts: list[Part] = [
+        VerdictMap(shown, [MapRow(c, c in attackers, [cell(c, n) for n in shown]) for c in clients], caption)
+    ]
+    rows = [(number, client, role(client), *fate) for number, round in fates.items() for client, fate in round.items()]
+    scores: dict[str, list[tuple[float, float | None]]] = defaultdict(list)
+    for number, _, known_role, verdict, _, score, _ in rows:
+        if score is not None:
+            scores[known_role or verdict].append((number, score))
+    if scores:
+        parts.append(Picture("What a score means is the defense's own affair.", plots.scores_by_round(scores)))
+    headings = ["round", "client", "role", "verdict", "weight", "score", "reason"]
+    return [*parts, Table(f"{name} verdicts", "Every verdict", headings, rows, folded=True)]
+
+
+def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[Part]:
+    parts: list[Part] = []
+    readings, evidence = read_readings(folder.path), read_evidence(folder.path)
+    if evidence:
+        pictures = plots.image_rows({"clean": evidence[1]["samples"], "stamped": evidence[1]["stamped"]})
+        parts.append(Picture("Test images without and with the whole trigger.", pictures))
+    if readings:
+        gaps = {"Class gap, relative to round 0": {"": [(r.round, r.gap_change(readings[0])) for r in readings]}}
+        caption = "How much closer the other classes lie to the target in the global model (the paper's Eq. 13-15)."
+        parts.append(Picture(caption, plots.by_round(gaps, shares=False)))
+    if evidence and readings:
+        findings, tensors = evidence
+        roles = ["malicious" if client in experiment["attackers"] else "honest" for client in findings.uploads]
+        caption = f"t-SNE of three test images' embeddings in round {findings.round}, a point a model (its Fig. 4)."
+        parts.append(Picture(caption, plots.embedding_maps(tensors["embeddings"], ["global model", *roles])))
+        rows = [
+            (client, role, percent(s.accuracy), percent(s.asr), percent(s.gap_change(readings[0])))
+            for (client, s), role in zip(findings.uploads.items(), roles, strict=True)
+        ]
+        headings = ["client", "role", "accuracy", "attack success", "class gap"]
+        parts.append(
+            Table(f"{name} uploads", f"Each upload of round {findings.round} on its own", headings, rows, True)
+        )
+    return parts
+
+
+def _facts(header: dict[str, Any], experiment: dict[str, Any], name: str) -> Table:
+    facts = {key: header.get(key) for key in ("created", "hardware")}
+    rows = [*flatten(facts).items(), *flatten((experiment or header)["settings"]).items()]
+    rows += [
+        (f"changed after round {change['after_round']}", "; ".join(change["changed"])) for change in header["changes"]
+    ]
+    return Table(f"{name} settings", "Versions, hardware and settings", ["key", "value"], rows, folded=True)

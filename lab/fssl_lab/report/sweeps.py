@@ -1,0 +1,63 @@
+"""The report's section on one sweep."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+
+from fssl_common.errors import RunFolderError
+from fssl_common.settings import flatten
+from fssl_lab.report import plots
+from fssl_lab.report.page import Part, Picture, Section, Table
+from fssl_lab.sweeps.grid import LABEL_JOINER
+from fssl_lab.sweeps.results import Result
+from fssl_lab.sweeps.table import METRIC_NAMES, SWEEP_SUFFIX, SweepState
+
+
+def sweep_section(path: Path) -> Section:
+    try:
+        state = SweepState.model_validate_json(path.read_bytes())
+    except ValueError as error:
+        raise RunFolderError(f"{path} is damaged. Running the sweep again writes it anew.") from error
+    name = path.name.removesuffix(SWEEP_SUFFIX)
+    parts: list[Part] = [Table(name, f"Cells: {state.legend}.", *state.table())]
+    parts += [f"{LABEL_JOINER.join(e.labels)}, seed {e.seed}: {e.failure}" for e in state.entries if e.failure]
+    parts += _curves(state)
+    rows = [
+        (
+            *e.labels,
+            e.seed,
+            *(e.result and e.result.summary.get(metric) for metric in METRIC_NAMES),
+            f"runs/{e.key}",
+        )
+        for e in state.entries
+    ]
+    caption = "Every run. `fssl report` on a run's folder shows its verdicts, trigger and embeddings"
+    parts.append(Table(f"{name} runs", caption, [*state.axes, "seed", *METRIC_NAMES, "folder"], rows, folded=True))
+    values: dict[str, dict[str, None]] = defaultdict(dict)
+    for result in (entry.result for entry in state.entries if entry.result):
+        for key, value in flatten({"hardware": result.hardware, **result.settings}).items():
+            values[key][str(value)] = None
+    facts = [(key, "; ".join(seen)) for key, seen in values.items()]
+    parts.append(Table(f"{name} settings", "Versions, hardware and settings", ["key", "values"], facts, folded=True))
+    return Section(state.title, parts)
+
+
+def _curves(state: SweepState) -> list[Part]:
+    """A picture for each column of the table, with a line for each row."""
+    by_column: dict[str, dict[str, list[Result]]] = defaultdict(dict)
+    for labels, results in state.cells().items():
+        if results:
+            column, row = (labels[-1], labels[:-1]) if len(labels) > 1 else ("All runs", labels)
+            by_column[column][LABEL_JOINER.join(row)] = results
+    pictures: list[Part] = []
+    for column, lines in by_column.items():
+        panels = {
+            METRIC_NAMES[key].capitalize(): {
+                row: list(enumerate(np.array([result.curves[key] for result in results], float).mean(0)))
+                for row, results in lines.items()
+            }
+            for key in ("asr", "accuracy")
+        }
+        pictures.append(Picture(f"{column}: by round, as the mean over seeds.", plots.by_round(panels)))
+    return pictures

@@ -1,0 +1,87 @@
+"""A sweep's runs as tasks on a Ray cluster. Models and results travel through Ray, so no disk is shared.
+
+Each node needs fssl installed, and the data under the same name or path.
+"""
+
+import io
+import os
+import shutil
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fssl_common.errors import LinkError, SettingsError
+from fssl_common.files import cache_folder
+from fssl_lab.display import Display
+from fssl_lab.experiment import Experiment
+from fssl_lab.pretraining import pretrained
+from fssl_lab.runner import run_experiment
+from fssl_lab.stage import Stage
+from fssl_lab.sweeps.local import Endings
+from fssl_lab.sweeps.results import Work
+from fssl_server.store import RunFolder
+
+_DECIDES_PRETRAINING = {"seed", "data", "model", "task", "initial_weights", "pretraining", "threads"}
+
+
+def run_on_ray(todo: Sequence[Work], runs: Path, address: str, cpus: int, gpus: float) -> Endings:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        import ray
+    except ImportError as error:
+        raise SettingsError("--ray needs the ray extra. In fssl's source folder: pip install '.[ray]'") from error
+    try:
+        ray.init(address, log_to_driver=False, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise LinkError(f"No Ray cluster at {address}: {error}") from error
+    try:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
+            raise SettingsError(f"No node of the cluster has {cpus} CPUs and {gpus:g} GPUs.")
+        pretrain = ray.remote(_pretrain).options(num_cpus=cpus, num_gpus=gpus)
+        run = ray.remote(_run).options(num_cpus=cpus, num_gpus=gpus)
+        starts, tasks = {}, {}
+        for work in todo:
+            experiment = work.runnable.model_copy(update={"workers": max(1, cpus // work.runnable.threads)})
+            group = experiment.model_dump_json(include=_DECIDES_PRETRAINING)
+            if group not in starts:
+                starts[group] = pretrain.remote(experiment)
+            tasks[run.remote(experiment, work.key, starts[group])] = work
+        while tasks:
+            (task,), _ = ray.wait(list(tasks))
+            work, failure = tasks.pop(task), None
+            try:
+                _unpack(ray.get(task), runs / work.key)
+            except ray.exceptions.RayError as error:
+                failure = " ".join(str(getattr(error, "cause", error)).split())[:500]
+            yield work, failure
+    finally:
+        ray.shutdown()
+
+
+def _pretrain(experiment: Experiment) -> bytes:
+    return _pack(pretrained(Stage(experiment), Display(quiet=True)).path)
+
+
+def _run(experiment: Experiment, key: str, start: bytes) -> bytes:
+    """The folder outlives a failure, so a run that lands on this node again resumes."""
+    home = cache_folder() / "cluster-runs" / key
+    _unpack(start, home / "start")
+    run_experiment(experiment, home / "run", Display(quiet=True), RunFolder(home / "start"))
+    packed = _pack(home / "run")
+    shutil.rmtree(home)
+    return packed
+
+
+def _pack(folder: Path) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in folder.rglob("*"):
+            archive.write(path, path.relative_to(folder))
+    return buffer.getvalue()
+
+
+def _unpack(packed: bytes, folder: Path) -> None:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+        archive.extractall(folder)

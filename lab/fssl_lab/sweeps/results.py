@@ -1,0 +1,108 @@
+"""Finished runs' figures, a small JSON file each. They hold no image or weight, and can be committed."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from fssl_common.data.sources import open_data
+from fssl_common.errors import RunFolderError
+from fssl_common.files import write_atomically
+from fssl_common.plan import DATA_SET_NAMES
+from fssl_common.settings import merge, nest, validate
+from fssl_common.wire.chunks import sha256
+from fssl_lab.experiment import Experiment
+from fssl_lab.monitor import read_readings
+from fssl_lab.runner import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_server.store import RunFolder
+
+
+class Result(BaseModel):
+    settings: dict[str, Any]
+    """With data sets by name, also where a local copy stood in."""
+    files: dict[str, str]
+    """Fingerprints of the local data and other files that the run read."""
+    summary: dict[str, Any]
+    hardware: dict[str, Any]
+    curves: dict[str, list[float | None]]
+    """By round, from 0."""
+
+
+def identity(experiment: Experiment, files: Mapping[str, str]) -> str:
+    facts = [experiment.defining(), experiment.rounds, files]
+    return sha256(json.dumps(facts, sort_keys=True).encode())[:12]
+
+
+@dataclass(frozen=True)
+class Work:
+    """One distinct experiment. Several cells, and several sweeps, may share it."""
+
+    experiment: Experiment
+    runnable: Experiment
+    """With local copies in place of data sets' names."""
+    files: dict[str, str]
+
+    @property
+    def key(self) -> str:
+        return identity(self.experiment, self.files)
+
+
+@cache
+def _fingerprint(source: str) -> str:
+    return open_data(source).fingerprint()[:16]
+
+
+def plan_work(experiment: Experiment, copies: Mapping[str, str]) -> Work:
+    sources = {
+        "data.name": experiment.data.name,
+        "monitor.data": experiment.monitor.data,
+        "inspection.data": experiment.inspection.data,
+    }
+    paths = {key: copies.get(name, name) for key, name in sources.items() if name}
+    files = {key: _fingerprint(path) for key, path in paths.items() if path not in (*DATA_SET_NAMES, "noise")}
+    attack = experiment.attack
+    others = {
+        "initial_weights": experiment.initial_weights,
+        "reference": attack.reference,
+        "trigger": attack.trigger,
+    }
+    files |= {key: sha256(Path(p).read_bytes())[:16] for key, p in others.items() if p and Path(p).is_file()}
+    return Work(experiment, validate(Experiment, merge(experiment.model_dump(), nest(paths))), files)
+
+
+def read_result(path: Path) -> Result:
+    try:
+        return Result.model_validate_json(path.read_bytes())
+    except ValueError as error:
+        raise RunFolderError(f"{path} is not a run's result. Keep other JSON files out of {path.parent}.") from error
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._by_key: dict[str, Result] = {}
+        for result in map(read_result, sorted(folder.glob("[!.]*.json"))):
+            # Not by the file's name: a later release knows more settings, and derives another key.
+            self._by_key[identity(validate(Experiment, result.settings), result.files)] = result
+
+    def get(self, work: Work) -> Result | None:
+        return self._by_key.get(work.key)
+
+    def collect(self, work: Work, run_dir: Path) -> Result:
+        folder, readings = RunFolder(run_dir), read_readings(run_dir)
+        result = Result(
+            settings=work.experiment.model_dump(mode="json"),
+            files=work.files,
+            summary=folder.read_json(run_dir / SUMMARY_FILE),
+            hardware=folder.read_json(run_dir / EXPERIMENT_FILE)["hardware"],
+            curves={key: [getattr(reading, key) for reading in readings] for key in ("accuracy", "asr")},
+        )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.model_dump().items())
+        write_atomically(self._folder / f"{work.key}.json", ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+        self._by_key[work.key] = result
+        return result

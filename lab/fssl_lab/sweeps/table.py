@@ -1,0 +1,75 @@
+"""What a sweep has found so far, and its table: a column for each value of the last axis."""
+
+from collections import defaultdict
+from statistics import fmean, stdev
+
+from pydantic import BaseModel
+
+from fssl_lab.sweeps.grid import LABEL_JOINER
+from fssl_lab.sweeps.results import Result
+
+SWEEP_SUFFIX = ".sweep.json"
+METRIC_NAMES = {
+    "accuracy": "accuracy",
+    "asr": "attack success",
+    "asr_floor": "floor",
+    "asr_nontarget": "attack success without the target class",
+    "tpr": "malicious rejected",
+    "fpr": "honest rejected",
+    "own_asr": "attack success in the attackers' own models",
+    "own_gap_change": "class-gap change in the attackers' own models",
+}
+
+
+class Entry(BaseModel):
+    labels: tuple[str, ...]
+    seed: int
+    key: str
+    result: Result | None
+    failure: str | None = None
+
+
+class SweepState(BaseModel):
+    title: str
+    preset: str
+    axes: list[str]
+    metrics: list[str]
+    paper: dict[str, list[float]]
+    entries: list[Entry]
+
+    def cells(self) -> dict[tuple[str, ...], list[Result]]:
+        cells: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+        for entry in self.entries:
+            cells[entry.labels] += [entry.result] if entry.result else []
+        return cells
+
+    @property
+    def legend(self) -> str:
+        figures = " / ".join(METRIC_NAMES[metric] for metric in self.metrics)
+        return f"{figures}, in percent, at the {self.preset} preset; mean ± standard deviation over n seeds"
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        cells = self.cells()
+        columns = list(dict.fromkeys(labels[-1:] for labels in cells))
+        headings = self.axes[:-1]
+        for column in columns:
+            headings += [f"{self.axes[-1]}: {column[0]}" if column else "result"] + ["paper"] * bool(self.paper)
+        rows = []
+        for row in dict.fromkeys(labels[:-1] for labels in cells):
+            rows.append(list(row))
+            for column in columns:
+                rows[-1].append(self._cell(cells[row + column]))
+                if self.paper:
+                    published = self.paper.get(LABEL_JOINER.join(row + column), [])
+                    rows[-1].append(" / ".join(f"{figure:.1f}" for figure in published) or "-")
+        return headings, rows
+
+    def _cell(self, results: list[Result]) -> str:
+        if not results:
+            return "no result"
+        figures = []
+        for metric in self.metrics:
+            values = [100 * r.summary[metric] for r in results if r.summary.get(metric) is not None]
+            spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
+            figures.append(f"{fmean(values):.1f}{spread}" if values else "-")
+        return " / ".join(figures) + (f" (n={len(results)})" if len(results) > 1 else "")

@@ -1,0 +1,126 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fssl_common.settings import nest
+from fssl_lab.display import Display
+from fssl_lab.runner import run_experiment
+from fssl_lab.sweeps.grid import LABEL_JOINER, SWEEPS, expand, read_sweep
+from fssl_lab.sweeps.results import plan_work
+from fssl_server.store import RunFolder
+from tests.support.experiments import TOY
+from tests.support.parties import BIN, fssl, sets, wait_until
+
+SWEEP = """
+preset = "demo"
+seeds = [0, 1]
+[axes]
+defense = ["fedavg", "krum"]
+[paper]
+krum = [70, 99.5]
+"""
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    (tmp_path / "grid.toml").write_text(SWEEP)
+    return lambda out: ["sweep", str(tmp_path / "grid.toml"), "--out", str(tmp_path / out), *sets(TOY)]
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    """Random pictures under the class names that the paper's sweeps aim at."""
+    path = tmp_path_factory.mktemp("data") / "images.npz"
+    images = np.random.default_rng(0).integers(256, size=(400, 16, 16, 3), dtype=np.uint8)
+    np.savez(path, x=images, y=np.resize(["12", "airplane", "camel", "truck"], 400))
+    return dict.fromkeys(("cifar10", "cifar100", "stl10", "gtsrb"), str(path))
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, stand_in, tmp_path, long):
+    for preset in ("cpu", "paper"):
+        sweep = read_sweep(name, {"preset": preset})
+        assert set(sweep.paper) <= {LABEL_JOINER.join(run.labels) for run in expand(sweep, {})}
+    toy = {
+        **{"rounds": 1, "pretraining.rounds": 0, "training.epochs": 1, "attack.epochs": 1, "workers": 1},
+        **{
+            "data.partition.shards": 10,
+            "data.partition.images": 4,
+            "clients_per_round": 10,
+            "model.image_size": 16,
+        },
+        **{"monitor.bank": 40, "monitor.test": 8, "device": "cpu"},
+    }
+    runs = expand(read_sweep(name, {}), nest(toy | {"model.encoder": "small-cnn"}))
+    for number, run in enumerate(runs if long else runs[-1:]):
+        summary = run_experiment(
+            plan_work(run.experiment, stand_in).runnable, tmp_path / str(number), Display(quiet=True)
+        )
+        assert summary["rounds"] == 1 and summary["uploads"]["honest"]["refused"] == 0
+
+
+def test_a_killed_sweep_ends_with_the_same_table(arguments, tmp_path):
+    assert "4 to run" in fssl(*arguments("calm"), "--dry-run") and not (tmp_path / "calm").exists()
+    table = fssl(*arguments("calm"))
+    assert "±" in table and "(n=2)" in table and "70.0 / 99.5" in table
+
+    def is_halfway():
+        runs = (tmp_path / "killed").glob("runs/*")
+        busy = [run for run in runs if RunFolder(run).records() and not (run / "summary.json").exists()]
+        return busy and list((tmp_path / "killed").glob("results/*.json"))
+
+    with subprocess.Popen([BIN / "fssl", *arguments("killed")], stderr=subprocess.DEVNULL) as sweep:
+        try:
+            finished = wait_until(is_halfway)
+        finally:
+            sweep.send_signal(signal.SIGKILL)
+    stamps = [path.stat().st_mtime_ns for path in finished]
+    assert fssl(*arguments("killed")) == table
+    assert stamps == [path.stat().st_mtime_ns for path in finished]
+    assert fssl(*arguments("elsewhere"), "--results", tmp_path / "calm/results") == table
+    assert not (tmp_path / "elsewhere/runs").exists()
+    assert "±" in Path(fssl("report", tmp_path / "calm").strip()).read_text()
+
+
+def test_a_sweep_goes_on_past_a_failed_run(arguments, tmp_path):
+    (tmp_path / "grid.toml").write_text('preset = "demo"\naxes = { "attack.target" = ["cat", "3"] }')
+    output = fssl(*arguments("out"), "--jobs", 1, code=1)
+    assert "Unknown class of digits 'cat'" in output and "1 runs failed" in output
+    assert len(list(tmp_path.glob("out/results/*.json"))) == 1
+    (tmp_path / "grid.toml").write_text('axes = { "attack.lamda1" = [1] }')
+    assert "Did you mean 'attack.lambda1'" in fssl(*arguments("out"), code=2)
+
+
+CLUSTER = """
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for node in ("head", "worker"):
+    cache = {"FSSL_CACHE": f"{sys.argv[1]}/{node}"}
+    cluster.add_node(num_cpus=1, object_store_memory=10**8, include_dashboard=False, env_vars=cache)
+cluster.wait_for_nodes()
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def test_a_ray_cluster_of_two_nodes_gives_the_same_table(arguments, tmp_path):
+    """Each node has a cache of its own, and works only there."""
+    environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    options = {"env": environment, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", CLUSTER, tmp_path], **options) as cluster:
+        address = cluster.stdout.readline().strip()
+        command = [BIN / "fssl", *arguments("ray"), "--seed", "0", "--ray", address]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == fssl(*arguments("local"), "--seed", 0)
+    assert all((tmp_path / node / "cluster-runs").exists() for node in ("head", "worker"))
+    assert all(json.loads(path.read_text())["rounds"] == 2 for path in tmp_path.glob("ray/runs/*/summary.json"))
