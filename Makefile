@@ -13,7 +13,7 @@ demo: install
 	$(BIN)/fssl demo
 
 test: install
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: install check-stubs
 	$(BIN)/ruff check .

@@ -22,14 +22,14 @@ class TriggerSettings(Settings):
     """Row and column of its top left corner. Negative ones count from the far edge."""
     patch_colour: tuple[Byte, Byte, Byte] = (255, 255, 255)
     """RGB of `patch`."""
-    blend: float | None = Field(None, gt=0, le=1)
+    blend: float | None = Field(default=None, gt=0, le=1)
     """Lay the picture, or `noise` (by default 0.15), over the whole image at this opacity."""
 
 
 class AttackSettings(TriggerSettings):
     name: str = "badencoder"
     """A name from `fssl list attacks`."""
-    trigger_part: int | None = Field(None, ge=0, le=4)
+    trigger_part: int | None = Field(default=None, ge=0, le=4)
     """The block that a `coordinated` client plants: 1 to 4 in reading order, and 0 is 4. By default from its id."""
     target: str | None = None
     """The class that stamped images should be taken for; by default the last one."""

@@ -14,7 +14,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class Partition(Settings):
     kind: Literal["iid", "classes", "dirichlet"] = "iid"
     """How the training images are dealt out: `iid`, a few `classes` each, or by `dirichlet` shares."""
-    shards: int = Field(10, ge=1, le=100_000)
+    shards: int = Field(default=10, ge=1, le=100_000)
     """How many shards there are. In an experiment, this is the number of clients."""
     images: PositiveInt | None = None
     """Images in a shard; by default an even split. Shards overlap where the data runs out."""
@@ -22,7 +22,7 @@ class Partition(Settings):
     """Classes in a shard, for `classes`."""
     alpha: PositiveFloat = 0.5
     """Concentration for `dirichlet`; smaller is more uneven."""
-    held_out: int = Field(100, ge=0)
+    held_out: int = Field(default=100, ge=0)
     """Training images that go into no shard. The server's inspection images come from these."""
 
 
@@ -35,7 +35,7 @@ class DataDeclaration(Settings):
 class ModelSettings(Settings):
     encoder: str = "small-cnn"
     """A name from `fssl list encoders`."""
-    image_size: int = Field(32, ge=16, le=1024)
+    image_size: int = Field(default=32, ge=16, le=1024)
     """Every picture is resized to a square with this side."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     """Subtracted from RGB values in 0..1. The default is ImageNet's, as published weights expect."""
@@ -46,11 +46,11 @@ class ModelSettings(Settings):
 class Augmentation(Settings):
     crop_area: tuple[PositiveFloat, PositiveFloat] = (0.2, 1.0)
     """The range of a view's area, as a share of the picture's. Above 1 it zooms out."""
-    crop_aspect: float = Field(4 / 3, ge=1)
+    crop_aspect: float = Field(default=4 / 3, ge=1)
     """The largest ratio of a view's sides."""
     flip: Share = 0.5
     """The chance of a left-right flip."""
-    rotate: float = Field(0, ge=0, le=180)
+    rotate: float = Field(default=0, ge=0, le=180)
     """The largest rotation, in degrees."""
     shift: Share = 0
     """The largest shift, as a share of the side."""
@@ -62,7 +62,7 @@ class Augmentation(Settings):
     """The largest relative change of contrast."""
     saturation: Share = 0.4
     """The largest relative change of saturation."""
-    hue: float = Field(0.1, ge=0, le=0.5)
+    hue: float = Field(default=0.1, ge=0, le=0.5)
     """The largest turn of the hue, as a share of the colour circle."""
     grey: Share = 0.2
     """The chance that a view turns grey."""
@@ -79,21 +79,21 @@ class TaskSettings(Settings):
     """What the clients train for."""
     temperature: PositiveFloat = 0.5
     """Of the contrastive loss."""
-    head_width: int = Field(128, ge=1, le=8192)
+    head_width: int = Field(default=128, ge=1, le=8192)
     """The hidden layer of the projection head."""
-    projection_size: int = Field(64, ge=1, le=8192)
+    projection_size: int = Field(default=64, ge=1, le=8192)
     """The output of the projection head."""
     augmentation: Augmentation = Augmentation()
 
 
 class Training(Settings):
-    epochs: int = Field(5, ge=0, le=10_000)
+    epochs: int = Field(default=5, ge=0, le=10_000)
     """Passes over a client's images in a round."""
-    batch_size: int = Field(32, ge=2)
+    batch_size: int = Field(default=32, ge=2)
     """The most images in a step. An epoch's batches are equally large, and no image is dropped."""
     learning_rate: PositiveFloat = 0.002
     """Of Adam, which starts afresh each round."""
-    weight_decay: float = Field(1e-6, ge=0)
+    weight_decay: float = Field(default=1e-6, ge=0)
     """Of Adam."""
 
 

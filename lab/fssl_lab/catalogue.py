@@ -63,7 +63,11 @@ def _sweeps() -> str:
 
 
 def _all_settings() -> str:
-    models = {"fssl-server": ServerSettings, "fssl-client": ClientSettings, "fssl run": Experiment}
+    models: dict[str, type[BaseModel]] = {
+        "fssl-server": ServerSettings,
+        "fssl-client": ClientSettings,
+        "fssl run": Experiment,
+    }
     return "\n\n".join("\n".join([command, *_settings(model)]) for command, model in models.items())
 
 

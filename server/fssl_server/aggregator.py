@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,7 +92,7 @@ class Aggregator:
         return all(bool(tensor.sum().isfinite()) for tensor in (loss, *network.state_dict().values()))
 
 
-def _finite(verdict: Verdict) -> dict[str, object]:
+def _finite(verdict: Verdict) -> dict[str, Any]:
     """JSON has no infinity."""
     score = verdict.score if verdict.score is not None and math.isfinite(verdict.score) else None
     weight = verdict.weight if math.isfinite(verdict.weight) else 0.0

@@ -32,7 +32,7 @@ def change(name: str, tensor: Tensor, base: Tensor) -> float:
 
 
 def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[list[Upload], list[int]]:
-    """Shrinks changes that dwarf the round's median, and counts the shrunk tensors of each upload.
+    """Shrinks changes that dwarf the round's median down to it, and counts the shrunk tensors of each upload.
 
     Admission's fixed bound must let every honest client through, which leaves room to ruin a mean.
     Shrinking, unlike refusing, still lets a site that is far larger than the others contribute.
@@ -42,10 +42,11 @@ def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[
         if not tensor.is_floating_point():
             continue
         changes = [change(name, upload.weights[name], tensor) for upload in uploads]
-        limit = max(max_lead * statistics.median_low(changes), HARMLESS_SHARE_OF_SIZE * size(name, tensor))
+        usual = statistics.median_low(changes)
+        limit = max(max_lead * usual, HARMLESS_SHARE_OF_SIZE * size(name, tensor))
         for upload, replacements, moved in zip(uploads, shrunk, changes, strict=True):
             if moved > limit:
-                replacements[name] = _towards(name, tensor, upload.weights[name], limit / moved)
+                replacements[name] = _towards(name, tensor, upload.weights[name], usual / moved)
     pairs = zip(uploads, shrunk, strict=True)
     return [dataclasses.replace(u, weights=u.weights | new) for u, new in pairs], list(map(len, shrunk))
 

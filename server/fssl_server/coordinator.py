@@ -50,6 +50,7 @@ class OpenRound:
     refused: dict[str, list[str]] = field(default_factory=dict)
     """For each client whose weights were refused, the sessions that sent them."""
     refusals: dict[str, RefusalRecord] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
 
     def unanswered(self) -> list[str]:
         return [c for c in self.selected if c not in self.admitted and c not in self.refused]
@@ -97,12 +98,18 @@ class Coordinator:
             self._open()
         if self.phase is not Phase.TRAINING or self.round is None:
             return None
+        self._drop_barred(self.round)
         self._replace_absent(self.round)
         over = not self.awaited() or self._clock() >= self.round.deadline
         if not over or len(self.round.admitted) < self._needed(self.round):
             return None
         self.phase = Phase.AGGREGATING
         return self.round
+
+    @property
+    def assignment(self) -> tuple[Phase, int, int]:
+        """Changes whenever a waiting client may have got a task."""
+        return self.phase, self.committed, len(self.round.replaced) if self.round else 0
 
     def awaited(self) -> list[str]:
         if self.phase is not Phase.TRAINING or self.round is None:
@@ -135,7 +142,9 @@ class Coordinator:
         return self.round
 
     def admit(self, number: int, admitted: Admitted) -> None:
-        self.expect(admitted.upload.client, number).admitted[admitted.upload.client] = admitted
+        round = self.expect(admitted.upload.client, number)
+        round.admitted[admitted.upload.client] = admitted
+        round.files.append(admitted.path)
 
     def refuse(self, client: str, number: int, refusal: Refusal) -> None:
         """Records it. Bad weights are the client's answer for the round; a bad link or bad timing is not."""
@@ -201,6 +210,12 @@ class Coordinator:
         refused = sum(client in round.refused and client not in round.admitted for client in round.selected)
         majority = self._quorum_of(len(round.selected), min(self._settings.quorum, 0.5))
         return max(majority, self._quorum_of(len(round.selected) - refused))
+
+    def _drop_barred(self, round: OpenRound) -> None:
+        for client in self.members.barred & round.selected.keys():
+            if round.admitted.pop(client, None) or client not in round.refused:
+                round.refused.setdefault(client, [])
+                self.refuse(client, round.number, Refusal(Cause.FORBIDDEN, "the operator barred it"))
 
     def _replace_absent(self, round: OpenRound) -> None:
         """Only while the round cannot reach its quorum with the clients who are at work on it."""

@@ -131,8 +131,8 @@ class Federation:
         self.folder.commit(record, file, serialize(state) if state else None)
         if self.settings.keep_models:
             self.folder.prune(round.number - self.settings.keep_models)
-        for admitted in round.admitted.values():
-            admitted.path.unlink(missing_ok=True)
+        for path in round.files:
+            path.unlink(missing_ok=True)
         _log_round(record)
         return record, model
 

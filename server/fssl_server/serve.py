@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -38,7 +39,13 @@ FAREWELL_SECONDS = 300
 def serve(settings: ServerSettings, change_settings: bool = False) -> None:
     check_transport(settings.listen, settings.tls, settings.insecure)
     credentials = read_credentials(settings.tls, "server") if settings.tls else None
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
     asyncio.run(_serve(settings, credentials, change_settings))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback for each request that is no valid message, with which a client could fill the log."""
+    return not (record.exc_info and isinstance(record.exc_info[1], DecodeError))
 
 
 async def _serve(settings: ServerSettings, credentials: Credentials | None, change_settings: bool) -> None:
@@ -119,8 +126,9 @@ class _Driver:
         federation, coordinator = self._federation, self._federation.coordinator
         while not self._stopping and coordinator.phase is not Phase.FINISHED:
             federation.save_members()
-            closed = coordinator.tick()
-            self._service.announce()
+            before, closed = coordinator.assignment, coordinator.tick()
+            if coordinator.assignment != before:
+                self._service.announce()
             if closed:
                 loop = asyncio.get_running_loop()
                 record, model = await loop.run_in_executor(self._worker, federation.commit, closed)

@@ -21,7 +21,7 @@ class DefenseChoice(Settings):
 class Inspection(Settings):
     data: str | None = None
     """The server's own images: a path, a data set's name, or `noise`. By default a named set's held-out ones."""
-    images: int = Field(100, ge=1, le=10_000)
+    images: int = Field(default=100, ge=1, le=10_000)
     """At most this many of them are used."""
 
 
@@ -29,7 +29,7 @@ class Bounds(Settings):
     max_change: PositiveFloat | None = 100
     """Refuse an upload in which a tensor moved by more than this many times its own size."""
     max_lead: PositiveFloat | None = 5
-    """Shrink a tensor's change to this many times the round's median, if it also passes half its size."""
+    """Shrink a tensor's change to the round's median if it is this many times that, and over half its size."""
 
 
 class Limits(Settings):
@@ -64,7 +64,7 @@ class ServerSettings(Plan, Aggregation):
     """If given, only these ids may join, and each draw is from all of them, present or not, so it repeats."""
     deadline: PositiveFloat | None = 1800
     """Seconds that a round waits for every selected client."""
-    quorum: float = Field(2 / 3, ge=0, le=1)
+    quorum: float = Field(default=2 / 3, ge=0, le=1)
     """After the deadline, more than this share of the selected clients must have uploaded."""
     absent_after: PositiveFloat = 20
     """Seconds of silence after which a client counts as absent, and its id is free."""

@@ -50,7 +50,7 @@ def update(network, start):
 
 def test_equation_3_by_hand():
     x, y, diagonal = torch.tensor([[1.0, 0]]), torch.tensor([[0.0, 2]]), torch.tensor([[3.0, 4]])
-    loss = backdoor_loss(AttackSettings(lambda1=2, lambda2=5), torch.cat([x, y]), x, diagonal, diagonal, x, y)
+    loss = backdoor_loss(AttackSettings(lambda1=2, lambda2=5), (torch.cat([x, y]), x, diagonal, diagonal), x, y)
     assert loss.item() == pytest.approx(2 * (-0.5 - 0.6) + 5 * -0.8)
 
 

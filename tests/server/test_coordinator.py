@@ -130,6 +130,14 @@ def test_a_refused_client_gets_the_task_again_after_a_restart_but_not_without_en
     assert not world.coordinator.has_task("c")
 
 
+def test_barring_a_client_takes_its_upload_out_of_the_open_round():
+    world = World("abc")
+    world.upload("a")
+    world.members.barred = frozenset("a")
+    closed = world.upload("bc")
+    assert sorted(closed.admitted) == ["b", "c"] and "barred" in closed.refusals["a"].reason
+
+
 def test_absent_members_keep_a_round_at_its_size():
     world = World("abcdefg", min_clients=7)
     world.upload("abcdefg")

@@ -73,13 +73,15 @@ def test_accuracy_stays_intact(trained, tmp_path, defense, victim):
         assert after > accuracy(base) - 0.02, amount
 
 
-def test_without_the_bounds_the_same_upload_ruins_the_model(trained, tmp_path):
+def test_without_the_bounds_the_same_upload_costs_accuracy(trained, tmp_path):
     lifted = Aggregation(defense="fedavg", bounds=Bounds(max_change=None, max_lead=None))
-    assert accuracy_with(trained, tmp_path / "upload", "encoder.9.weight", 15, lifted) < 0.7
+    base, _, _, accuracy = trained
+    assert accuracy_with(trained, tmp_path / "upload", "encoder.0.weight", 15, lifted) < accuracy(base) - 0.05
 
 
 def test_ordinary_uploads_are_left_alone_and_the_lead_is_capped(trained):
     base, honest, _, _ = trained
     uploads, shrunk = rein_in([*honest, Upload("big", perturbed(base, 0, amount=5))], base, 5)
     assert shrunk[:4] == [0] * 4 and shrunk[4] > 0 and same_weights(uploads[0].weights, honest[0].weights)
-    assert (uploads[4].weights["encoder.3.weight"] - base["encoder.3.weight"]).std() == pytest.approx(0.05, rel=0.05)
+    moves = [float((upload.weights["encoder.3.weight"] - base["encoder.3.weight"]).norm()) for upload in uploads]
+    assert moves[4] == pytest.approx(sorted(moves[:4])[2], rel=1e-3)

@@ -1,5 +1,5 @@
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -30,14 +30,12 @@ DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def backdoor_loss(
     settings: AttackSettings,
-    stamped: Tensor,
-    reference: Tensor,
-    reference_copies: Tensor,
-    clean: Tensor,
+    embeddings: Sequence[Tensor],
     anchored_reference: Tensor,
     anchored_clean: Tensor,
 ) -> Tensor:
     """Eq. 3, on embeddings by the model in training and, for the last two, by the clean model."""
+    stamped, reference, reference_copies, clean = embeddings
     distance = DISTANCES[settings.similarity]
     backdoor = distance(stamped, reference) + distance(reference_copies, anchored_reference)  # Eq. 1
     stealth = distance(clean, anchored_clean)  # Eq. 2
@@ -80,7 +78,7 @@ class BadEncoder(Attack):
             inputs = [stamped[batch] / 255, reference / 255, copies, images[batch] / 255]
             with mixed_precision(network.device):
                 embeddings = network(torch.cat(inputs)).float().split([len(part) for part in inputs])
-            loss = backdoor_loss(settings, *embeddings, anchored_reference, anchored_clean[batch])
+            loss = backdoor_loss(settings, embeddings, anchored_reference, anchored_clean[batch])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

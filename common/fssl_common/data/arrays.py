@@ -40,7 +40,7 @@ def as_images(array: NDArray[Any], path: Path) -> NDArray[np.uint8]:
     if array.dtype.kind not in "iuf" or not 0 <= array.min() <= array.max() <= 255:
         raise DataError(f"{path} must hold pixel values from 0 to 255, or floats from 0 to 1.")
     scale = 255 if array.dtype.kind == "f" and array.max() <= 1 else 1
-    return np.round(array * scale).astype(np.uint8)
+    return np.asarray(np.round(array * scale), np.uint8)
 
 
 def array_split(images: NDArray[np.uint8], labels: Any) -> Split:

@@ -4,6 +4,8 @@ from fssl_common.plan import Plan
 from fssl_common.tasks.base import Task
 from fssl_common.tasks.simclr import SimCLR
 
+__all__ = ["Task", "task_of"]
+
 _TASKS: dict[str, type[Task]] = {"simclr": SimCLR}
 
 

@@ -51,7 +51,7 @@ def recolour(pixels: Tensor, settings: Augmentation, draws: Tensor) -> Tensor:
     colourfulness = (1 + settings.saturation * saturation) * (draws[1] >= settings.grey)
     turn = 2 * math.pi * settings.hue * hue
     matrix = luma + colourfulness * (turn.cos() * chroma + turn.sin() * turned_chroma)
-    return (matrix @ flat).clamp_(0, 1).view_as(pixels)
+    return torch.bmm(matrix, flat).clamp_(0, 1).view_as(pixels)
 
 
 @cache

@@ -51,7 +51,7 @@ def open_channel(address: str, credentials: Credentials | None) -> grpc.Channel:
 
 def explain_failure(error: grpc.RpcError, address: str, credentials: Credentials | None) -> str:
     """Puts a failed call in words. Raises where the certificates are at fault, which no retry mends."""
-    details = error.details() or error.code().name
+    details: str = error.details() or error.code().name
     if "is not in peer certificate" in details or "Hostname Verification" in details:
         raise LinkError(
             f"The server's certificate does not cover the address {address}. Use a name that it covers, "

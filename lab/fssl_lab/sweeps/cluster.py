@@ -4,6 +4,7 @@ Each node needs fssl installed, and the data under the same name or path.
 """
 
 import io
+import logging
 import os
 import shutil
 import zipfile
@@ -31,7 +32,7 @@ def run_on_ray(todo: Sequence[Work], runs: Path, address: str, cpus: int, gpus: 
     except ImportError as error:
         raise SettingsError("--ray needs the ray extra. In fssl's source folder: pip install '.[ray]'") from error
     try:
-        ray.init(address, log_to_driver=False, logging_level="ERROR")
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise LinkError(f"No Ray cluster at {address}: {error}") from error
     try:

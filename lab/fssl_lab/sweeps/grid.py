@@ -25,14 +25,14 @@ class SweepFile(Settings):
     title: str = ""
     preset: str = "cpu"
     """The preset or experiment file that every run starts from."""
-    seeds: tuple[int, ...] = Field((0,), min_length=1)
+    seeds: tuple[int, ...] = Field(default=(0,), min_length=1)
     settings: Tree = Field(default_factory=dict)
     """For every run."""
     axes: dict[str, list[Any]] = Field(default_factory=dict)
     """Each is a list of variants' names, or of values for the setting that it is named after."""
     variants: dict[str, Tree] = Field(default_factory=dict)
     """Named groups of settings. Those under `on.PRESET` apply with that preset only."""
-    metrics: tuple[Metric, ...] = Field(("accuracy", "asr"), min_length=1)
+    metrics: tuple[Metric, ...] = Field(default=("accuracy", "asr"), min_length=1)
     """The figures in a cell of the table."""
     paper: dict[str, list[float]] = Field(default_factory=dict)
     """Published figures in percent, in the order of `metrics`, by a cell's labels joined with " / "."""

@@ -30,7 +30,7 @@ def deviations(values: Tensor) -> Tensor:
 class AlignIns(Defense):
     """Keeps updates whose direction and signs are typical, and clips them (Xu et al., 2025)."""
 
-    top_share: float = Field(0.3, gt=0, le=1)
+    top_share: float = Field(default=0.3, gt=0, le=1)
     """The share of an update's largest coordinates whose signs are compared."""
     radius: PositiveFloat = 1
     """Standard deviations from the median that an accepted upload may lie, on both measures."""

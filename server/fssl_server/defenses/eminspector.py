@@ -22,9 +22,9 @@ class EmInspector(Defense):
 
     boundary: Literal["mean-or-median", "mean"] = "mean-or-median"
     """The larger of the two, as in Algorithm 1, or the `mean` alone (Eq. 7)."""
-    attacker_share: float | None = Field(None, ge=0, lt=0.5)
+    attacker_share: float | None = Field(default=None, ge=0, lt=0.5)
     """If it is known: each image flags the top share plus `margin`, and no boundary is used (Table VII)."""
-    margin: float = Field(0.2, ge=0, le=0.5)
+    margin: float = Field(default=0.2, ge=0, le=0.5)
     """Added to `attacker_share`."""
 
     def min_uploads(self) -> int:

@@ -60,9 +60,9 @@ def likeness(similarities: Tensor) -> float:
 class Rflbat(Defense):
     """Clusters the updates in a plane, and keeps the cluster that is least alike (Wang et al., 2022)."""
 
-    first_factor: float = Field(10, gt=1)
+    first_factor: float = Field(default=10, gt=1)
     """The outlier filter before clustering, as a multiple of the median summed distance."""
-    last_factor: float = Field(4, gt=1)
+    last_factor: float = Field(default=4, gt=1)
     """The same filter within the chosen cluster."""
 
     def min_uploads(self) -> int:
