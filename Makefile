@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 GENERATOR := .venv-stubs
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Ifssl_common/wire=proto/fssl/v1 fssl_common/wire/federation.proto
 
-.PHONY: install demo test lint stubs check-stubs
+.PHONY: install demo test test-cluster lint stubs check-stubs
 
 install: $(VENV)/.installed
 
@@ -13,7 +13,10 @@ demo: install
 	$(BIN)/fssl demo
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not cluster'
+
+test-cluster: install
+	$(BIN)/pytest -q -m cluster
 
 lint: install check-stubs
 	$(BIN)/ruff check .

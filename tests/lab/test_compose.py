@@ -42,6 +42,7 @@ def test_the_files_are_valid(bed):
             assert ("nvidia" in output) == (len(files) == 2)
 
 
+@pytest.mark.cluster
 @with_namespaces
 def test_an_experiments_bed_gives_the_experiments_result(bed, tmp_path):
     with Hosts(bed / "compose.yaml", tmp_path / "hosts") as hosts:
@@ -53,6 +54,7 @@ def test_an_experiments_bed_gives_the_experiments_result(bed, tmp_path):
     assert (bed / "run/model.safetensors").read_bytes() == (tmp_path / "local/model.safetensors").read_bytes()
 
 
+@pytest.mark.cluster
 @with_namespaces
 def test_the_shipped_bed_completes_through_a_partition_that_heals(tmp_path, long):
     variables = {} if long else {"FSSL_ROUNDS": "2", "FSSL_ATTACK_START": "2"}

@@ -112,6 +112,7 @@ cluster.shutdown()
 """
 
 
+@pytest.mark.cluster
 def test_a_ray_cluster_of_two_nodes_gives_the_same_table(arguments, tmp_path):
     """Each node has a cache of its own, and works only there."""
     environment = os.environ | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -15,7 +15,7 @@ from tests.support.parties import BIN, wait_until
 
 
 def namespaces_work():
-    probe = "ip link add a type veth peer name b && ip link add c type bridge && mount -t tmpfs none /srv"
+    probe = "ip link add v0 type veth peer name v1 && ip link add hub type bridge && mount -t tmpfs none /srv"
     return subprocess.run(["sh", "-c", f"unshare --net --mount sh -c '{probe}'"], capture_output=True).returncode == 0
 
 
