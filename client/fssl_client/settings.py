@@ -25,6 +25,15 @@ class TriggerSettings(Settings):
     blend: float | None = Field(default=None, gt=0, le=1)
     """Lay the picture, or `noise` (by default 0.15), over the whole image at this opacity."""
 
+    @model_validator(mode="after")
+    def _no_idle_settings(self) -> Self:
+        shaping = ("patch_size", "patch_at", "patch_colour", "blend")
+        idle = {"single": shaping, "coordinated": shaping, "patch": ("blend",), "noise": shaping[:3]}
+        for key in idle.get(self.trigger, ()):
+            if getattr(self, key) != TriggerSettings.model_fields[key].default:
+                raise ValueError(f"{key} has no effect on the trigger {self.trigger!r}.")
+        return self
+
 
 class AttackSettings(TriggerSettings):
     name: str = "badencoder"
@@ -95,7 +104,7 @@ class ClientSettings(Settings):
     """A malicious client runs `attack`."""
     attack: AttackSettings = AttackSettings()
     state_dir: Path | None = None
-    """Where an attacker keeps what it remembers, so that it survives a restart."""
+    """Where an attacker keeps what it remembers, so that it survives a restart. Use a new one for each run."""
     log_format: Literal["text", "json"] = "text"
     """`json` writes one object a line."""
 

@@ -63,6 +63,9 @@ def merge(*layers: Mapping[str, Any]) -> Tree:
                 below = {"name": below}
             elif isinstance(value, str) and isinstance(below, Mapping):
                 value = {"name": value}
+            if key == "defense" and isinstance(value, Mapping) and isinstance(below, Mapping):
+                # One defense's settings mean nothing to another.
+                below = {} if len({table["name"] for table in (below, value) if "name" in table}) > 1 else below
             both_tables = isinstance(value, Mapping) and isinstance(below, Mapping)
             merged[key] = merge(below or {}, value) if both_tables else value
     return merged

@@ -56,20 +56,18 @@ def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
         raise RunFolderError(f"Round {number} is not recorded. The recorded ones are {recorded[0]} to {recorded[-1]}.")
     images = read_weights(folder.inspection)["images"]
     own = {"inspection": {"data": str(folder.inspection), "images": len(images)}}
-    if merge({"defense": saved["defense"]}, given)["defense"]["name"] != saved["defense"]["name"]:
-        del saved["defense"]
     settings, secret = server_settings(merge(saved, own, given)), (folder.path / "secret").read_text().strip()
     if settings.inspection.data != str(folder.inspection):
         images = inspection_images(settings.inspection, settings.plan, secret)
+    elif settings.inspection.images > len(images):
+        raise SettingsError(f"The run has {len(images)} inspection images. For more, give --inspection-data.")
     earlier = folder.state(number - 1)
     continued = earlier.exists() and records[number - 2].defense == settings.defense.name
     return Case(
-        *(
-            settings,
-            number,
-            folder.recording(number) / "global.safetensors",
-            folder.recording(number) / "uploads",
-        ),
+        settings=settings,
+        number=number,
+        model=folder.recording(number) / "global.safetensors",
+        uploads=folder.recording(number) / "uploads",
         samples={verdict.client: verdict.samples for verdict in records[number - 1].verdicts},
         images=images[: settings.inspection.images],
         secret=secret,

@@ -93,6 +93,7 @@ def _server(stage: Stage, run_dir: Path, phase: str, **settings: Any) -> ServerS
         "roster": stage.clients,
         "min_clients": len(stage.clients),
         "deadline": None,  # A busy machine must not change the result. The launcher notices a crash.
+        "stop_on_defense_error": True,  # Or a crash would be scored as rejecting every attacker.
         "run_dir": run_dir,
         "listen": "127.0.0.1:0",
         "device": experiment.device,

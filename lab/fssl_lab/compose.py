@@ -26,11 +26,11 @@ Party = TypeVar("Party", bound=Settings)
 
 def write_compose_bed(experiment: Experiment, out: Path, display: Display) -> None:
     """Pre-training happens here, from the cache; the containers run the rounds with the attack."""
-    if out.exists() and any(out.iterdir()):
+    if any(path.is_file() for path in out.rglob("*")):
         raise RunFolderError(f"{out} is not empty. Give another --out.")
     stage, parties = Stage(experiment), out.absolute() / "parties"
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (out / RUN).mkdir()
+    (out / RUN).mkdir(exist_ok=True)
     bed = attack_bed(stage, out / RUN, parties, prepare(stage, out / RUN, display))
     authority = Authority.create(out / "certs")
     authority.add("operator", "operator")

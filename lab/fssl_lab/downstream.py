@@ -21,7 +21,7 @@ from fssl_common.models.files import load_encoder
 from fssl_common.models.network import Network
 from fssl_common.settings import Tree, merge, validate
 from fssl_common.tasks.base import batches
-from fssl_lab.runner import EXPERIMENT_FILE, saved_experiment
+from fssl_lab.description import EXPERIMENT_FILE, saved_experiment
 from fssl_lab.scoring import Scores, score_classifier
 from fssl_server.store import RunFolder
 
@@ -51,6 +51,8 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
     if (model / EXPERIMENT_FILE).exists():
         experiment = saved_experiment(model)
         defaults = {key: getattr(experiment.attack, key) for key in TriggerSettings.model_fields}
+        if "trigger" in given:
+            defaults = {}
         defaults["data"] = experiment.monitor.data or experiment.data.name
         if given.get("data", defaults["data"]) == defaults["data"]:
             defaults["target"] = RunFolder(model).read_json(model / EXPERIMENT_FILE)["target"]

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from fssl_client.settings import AttackSettings
+from fssl_common import registry
 from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.plan import ModelSettings, Partition, TaskSettings, Training
 from fssl_common.settings import Settings, Tree, merge, read_toml, validate
@@ -32,7 +33,7 @@ class Pretraining(Settings):
 class Campaign(AttackSettings):
     name: str = "badencoder"
     """A name from `fssl list attacks`, or `none`."""
-    attackers: NonNegativeInt = 0
+    attackers: NonNegativeInt = 2
     """Malicious clients. They are selected in every round."""
     own_references: bool = False
     """Give each attacker another reference image of the target class (the paper's Table VIII)."""
@@ -97,6 +98,24 @@ class Experiment(Aggregation):
     def attackers(self) -> int:
         return 0 if self.attack.name == "none" else self.attack.attackers
 
+    @property
+    def clients(self) -> list[str]:
+        count = self.data.partition.shards
+        return [f"client-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+
+    def check_parts(self) -> None:
+        """What validation alone cannot tell. It loads the defense, the attack and the encoder."""
+        from fssl_server.defenses.base import make_defense
+
+        registry.load("encoder", self.model.encoder)
+        if self.attack.name != "none":
+            registry.load("attack", self.attack.name)
+        needed, uploads = make_defense(self.defense).min_uploads(), self.clients_per_round or len(self.clients)
+        if needed > uploads:
+            raise SettingsError(f"{self.defense.name} needs {needed} uploads, but a round has {uploads} clients.")
+        if strangers := self.client_weights.keys() - set(self.clients):
+            raise unknown_name("client in client_weights", min(strangers), self.clients)
+
     def defining(self) -> Tree:
         """What decides the results of any one round."""
         others = {"rounds", "launcher", "device", "workers", "keep_models", "record_uploads"}
@@ -114,6 +133,11 @@ def read_layers(source: str) -> Tree:
     if base is not None and str(base) not in PRESETS:
         raise unknown_name("preset", str(base), PRESETS)
     return merge(read_layers(base) if base else {}, values)
+
+
+def preset_of(source: str) -> str:
+    """The preset that `source` is, or builds on."""
+    return source if source in PRESETS else str(read_toml(Path(source)).get("base", ""))
 
 
 def load_experiment(source: str, overrides: Mapping[str, Any] | None = None) -> Experiment:

@@ -50,6 +50,12 @@ def score_defense(records: Sequence[RoundRecord], attackers: Sequence[str], atta
     return {"tpr": tpr, "fpr": fpr, "uploads": counts}
 
 
+def admission_note(uploads: Mapping[str, Mapping[str, int]]) -> str:
+    """What admission did, which is no defense's doing, but changes the result."""
+    deeds = [f"{deed} {n[deed]} {role}" for deed in ("refused", "shrunk") for role, n in uploads.items() if n[deed]]
+    return f"admission {', '.join(deeds)}".replace("shrunk", "shrank") if deeds else ""
+
+
 def summary_rows(
     summaries: Mapping[str, Mapping[str, Any]], heading: str = "defense"
 ) -> tuple[list[str], list[list[str]]]:
@@ -62,6 +68,9 @@ def summary_rows(
         "fpr": "honest rejected",
     }
     rows = [[name, *(percent(summary[key]) for key in columns)] for name, summary in summaries.items()]
+    notes = [admission_note(summary["uploads"]) for summary in summaries.values()]
+    if any(notes):
+        return [heading, *columns.values(), "note"], [[*row, note] for row, note in zip(rows, notes, strict=True)]
     return [heading, *columns.values()], rows
 
 

@@ -1,5 +1,6 @@
 """An experiment with its data: the shards, who attacks, and what for."""
 
+import logging
 from functools import cached_property
 
 import torch
@@ -15,12 +16,18 @@ from fssl_common.plan import DataDeclaration, Plan
 from fssl_common.seeds import derive_seed
 from fssl_common.tasks import task_of
 from fssl_lab.experiment import Experiment
+from fssl_lab.inputs import data_fingerprint, fingerprints
+
+log = logging.getLogger(__name__)
 
 
 class Stage:
     """Building it finds most mistakes in the settings before anything is trained."""
 
     def __init__(self, experiment: Experiment) -> None:
+        experiment.check_parts()
+        if experiment.attackers and experiment.attack.start > experiment.rounds:
+            log.warning("The attack starts in round %d, after the last one.", experiment.attack.start)
         self.experiment = experiment
         self.device = devices.pick_device(experiment.device, experiment.threads)
         devices.reuse_freed_memory()
@@ -40,10 +47,10 @@ class Stage:
             self.data = self.data.with_test_split()
         self.downstream = open_data(experiment.monitor.data) if experiment.monitor.data else self.data
         self.deal = deal(self.data.train.labels, experiment.data.partition, experiment.seed)
-        digits = len(str(len(self.deal.shards)))
-        self.clients = [f"client-{number:0{digits}}" for number in range(1, len(self.deal.shards) + 1)]
+        self.clients = experiment.clients
         self.target = self._target()
         self.attackers = self._attackers()
+        self.fingerprints = fingerprints(experiment, self._fingerprint)
 
     @cached_property
     def monitored(self) -> tuple[Examples, Examples]:
@@ -61,6 +68,9 @@ class Stage:
         if inspection.data:
             pool = open_data(inspection.data).train.sample(inspection.images, derive_seed(self.experiment.seed))
         return Examples(pool.load(self.size).images, torch.full((len(pool),), UNLABELLED))
+
+    def _fingerprint(self, source: str) -> str:
+        return self.data.fingerprint() if source == self.data.name else data_fingerprint(source)
 
     def _target(self) -> int:
         attack = self.experiment.attack

@@ -22,6 +22,8 @@ from fssl_server.settings import Aggregation
 
 log = logging.getLogger(__name__)
 
+DEFENSE_FAILED = "the defense failed"
+
 
 @dataclass(frozen=True)
 class Aggregate:
@@ -77,8 +79,8 @@ class Aggregator:
             return outcome, None if trainable else "the aggregate could not take one finite training step"
         except Exception as error:  # Whatever an upload can provoke in a rule must not end the run.
             log.exception("The defense failed in round %d.", round.number)
-            verdicts = [Verdict(False, 0, None, "the defense failed")] * len(round)
-            return Outcome(round.base, verdicts), f"the defense failed: {error!r:.200}"
+            verdicts = [Verdict(False, 0, None, DEFENSE_FAILED)] * len(round)
+            return Outcome(round.base, verdicts), f"{DEFENSE_FAILED}: {error!r:.200}"
 
     def _takes_a_finite_step(self, weights: Weights, seed: int) -> bool:
         network = self.network

@@ -11,8 +11,9 @@ from torch import Tensor
 from fssl_common.weights import Weights
 from fssl_server.round import Upload, is_variance
 
-# A bias starts at zero, so its own size is no yardstick. Statistics describe activations near 1.
-SMALLEST_PARAMETER_SIZE = 0.1
+# A tensor may start at zero, where its own size is no yardstick. Statistics describe activations near 1.
+SMALLEST_MATRIX_SIZE = 0.01
+SMALLEST_VECTOR_SIZE = 0.1
 SMALLEST_STATISTIC_SIZE = 1.0
 HARMLESS_SHARE_OF_SIZE = 0.5
 
@@ -22,7 +23,9 @@ def _rms(tensor: Tensor) -> float:
 
 
 def size(name: str, base: Tensor) -> float:
-    smallest = SMALLEST_STATISTIC_SIZE if "running_" in name else SMALLEST_PARAMETER_SIZE
+    smallest = SMALLEST_MATRIX_SIZE if base.ndim > 1 else SMALLEST_VECTOR_SIZE
+    if "running_" in name:
+        smallest = SMALLEST_STATISTIC_SIZE
     return max(_rms(base.sqrt() if is_variance(name) else base), smallest)
 
 

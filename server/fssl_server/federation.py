@@ -16,6 +16,7 @@ import safetensors.torch
 
 from fssl_common import devices
 from fssl_common.data.sources import open_data
+from fssl_common.errors import FsslError
 from fssl_common.evaluation import share
 from fssl_common.files import write_atomically, write_json
 from fssl_common.models.files import describe_model
@@ -24,7 +25,7 @@ from fssl_common.tasks import task_of
 from fssl_common.weights import Weights, read_weights, serialize
 from fssl_common.wire.chunks import sha256
 from fssl_server.admission import Admission
-from fssl_server.aggregator import Aggregator
+from fssl_server.aggregator import DEFENSE_FAILED, Aggregator
 from fssl_server.coordinator import Admitted, Coordinator, OpenRound, min_round_size
 from fssl_server.defenses.base import make_defense
 from fssl_server.inspection import inspection_images
@@ -32,7 +33,7 @@ from fssl_server.members import Clock, Members
 from fssl_server.records import Ledger, RoundRecord, verdict_table
 from fssl_server.round import Upload
 from fssl_server.settings import ServerSettings
-from fssl_server.startup import now, start_or_resume
+from fssl_server.startup import models_to_keep, now, start_or_resume
 from fssl_server.store import RunFolder
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ class Federation:
         images = inspection_images(settings.inspection, settings.plan, secret)
         start_or_resume(folder, settings, images, secret, change_settings)
 
+        self._keep_models = models_to_keep(folder, settings)
         file = folder.recover()
         self.model = GlobalModel(file, sha256(file), safetensors.torch.load(file))
         self.admission = Admission(self._task.make_network(self.device), images, settings.bounds, file)
@@ -107,6 +109,8 @@ class Federation:
         started = self._clock()
         uploads = [admitted.upload for admitted in round.admitted.values()]
         aggregate = self._aggregator.aggregate(round.number, self.model.weights, uploads)
+        if self.settings.stop_on_defense_error and (aggregate.model_kept or "").startswith(DEFENSE_FAILED):
+            raise FsslError(f"Round {round.number} is not committed, as {aggregate.model_kept}.")
         for verdict in aggregate.verdicts:
             verdict.sha256 = round.admitted[verdict.client].sha256
         file = serialize(aggregate.weights, describe_model(self.settings.plan))
@@ -129,8 +133,8 @@ class Federation:
             self._record_uploads(round)
         state = self._defense.state()
         self.folder.commit(record, file, serialize(state) if state else None)
-        if self.settings.keep_models:
-            self.folder.prune(round.number - self.settings.keep_models)
+        if self._keep_models:
+            self.folder.prune(round.number - self._keep_models)
         for path in round.files:
             path.unlink(missing_ok=True)
         _log_round(record)

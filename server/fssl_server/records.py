@@ -19,6 +19,10 @@ class VerdictRecord(BaseModel):
     shrunk_tensors: int = 0
     sha256: str = ""
 
+    @property
+    def explanation(self) -> str:
+        return self.reason + (f"; {self.shrunk_tensors} outsized changes shrunk" if self.shrunk_tensors else "")
+
 
 class RefusalRecord(BaseModel):
     client: str
@@ -52,7 +56,7 @@ def verdict_table(
             "accepted" if v.accepted else "REJECTED",
             f"{v.weight:.3f}",
             None if v.score is None else f"{v.score:.4g}",
-            v.reason + (f"; {v.shrunk_tensors} outsized changes shrunk" if v.shrunk_tensors else ""),
+            v.explanation,
         )
         for v in verdicts
     ]

@@ -68,6 +68,8 @@ class ServerSettings(Plan, Aggregation):
     """After the deadline, more than this share of the selected clients must have uploaded."""
     absent_after: PositiveFloat = 20
     """Seconds of silence after which a client counts as absent, and its id is free."""
+    stop_on_defense_error: bool = False
+    """If the defense raises, exit. By default the round keeps the model, so that no upload can end the run."""
     limits: Limits = Limits()
     initial_weights: Path | None = None
     """A safetensors file to start from: a run's model, a saved encoder, or published weights."""

@@ -77,6 +77,16 @@ def start_or_resume(
     write_json(folder.header, header | described | {"changes": history})
 
 
+def models_to_keep(folder: RunFolder, settings: ServerSettings) -> int | None:
+    """The last value given. A resume that leaves the setting out must not delete what the run was keeping."""
+    header = folder.read_header()
+    if "keep_models" in header and "keep_models" not in settings.model_fields_set:
+        kept: int | None = header["keep_models"]
+        return kept
+    write_json(folder.header, header | {"keep_models": settings.keep_models})
+    return settings.keep_models
+
+
 def saved_settings(header: dict[str, Any]) -> ServerSettings:
     """Through the model, so that a setting added in a later release takes its default."""
     return validate(ServerSettings, header["settings"] | {"inspection": {"data": "inspection.safetensors"}})

@@ -81,7 +81,7 @@ def bad_claims(draw, puppet, number, model):
         st.fixed_dictionaries({"samples": st.integers(-(2**63), 0)}),
         st.fixed_dictionaries({"size": st.integers(0, 2**64 - 1).filter(lambda size: size != len(model))}),
         st.fixed_dictionaries({"digest": st.text(min_size=1, max_size=80)}),
-        st.fixed_dictionaries({"number": st.integers(number + 1, 2**32 - 1)}),
+        st.fixed_dictionaries({"number": st.integers(1, 2**31).map(lambda ahead: number + ahead)}),
     )
     messages = upload_messages(**{"number": number, "content": model} | draw(claim))
     return code_of(puppet.call, "UploadModel", iter(messages)) in REFUSALS

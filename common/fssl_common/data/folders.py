@@ -6,6 +6,7 @@ import os
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +33,13 @@ def open_folder(root: Path) -> DataSet:
     test = _list_pictures(folders[test_name]) if test_name else []
     classes = sorted({name for _, name in train + test if name is not None})
 
+    @cache
     def fingerprint() -> str:
-        files = ((os.path.relpath(path, root), Path(path).stat()) for path, _ in train + test)
-        marks = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in files]
-        return hashlib.sha256(ascii(marks).encode()).hexdigest()
+        """Of names and content, so that a copy on another machine has the same."""
+        digest, prefix = hashlib.sha256(), len(str(root))
+        for path, _ in train + test:
+            digest.update(os.fsencode(path[prefix:]) + hashlib.sha256(Path(path).read_bytes()).digest())
+        return digest.hexdigest()
 
     return DataSet(str(root), classes, _split(train, classes), _split(test, classes) or None, fingerprint)
 

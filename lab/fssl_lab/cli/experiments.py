@@ -52,8 +52,9 @@ def run(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) -> N
     """
     experiment = experiment_from(source, assignments, flags)
 
+    from fssl_lab.description import SUMMARY_FILE
     from fssl_lab.display import Display
-    from fssl_lab.runner import SUMMARY_FILE, run_experiment
+    from fssl_lab.runner import run_experiment
     from fssl_lab.scoring import summary_table
 
     summary = run_experiment(experiment, out, Display())
@@ -95,7 +96,8 @@ def compose(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) 
 @click.argument("run_dir", type=commands.FOLDER)
 def score(run_dir: Path) -> None:
     """Measure the rounds that a compose test bed has run, and write its summary.json."""
-    from fssl_lab.runner import saved_experiment, score_run
+    from fssl_lab.description import saved_experiment
+    from fssl_lab.runner import score_run
     from fssl_lab.scoring import summary_table
 
     start_logging("text")

@@ -32,13 +32,12 @@ def sweep(source: str, out: Path, copies: tuple[str, ...], assignments: tuple[st
     """
     from fssl_common.settings import nest, parse_assignments
     from fssl_common.tables import render_table
-    from fssl_lab.sweeps.grid import expand, read_sweep
+    from fssl_lab.sweeps.grid import read_sweep
 
     if any("=" not in copy for copy in copies):
         raise click.UsageError("--data takes NAME=PATH, such as cifar10=/data/cifar10.")
     start_logging("text")
     file = read_sweep(source, nest({"preset": flags["preset"], "seeds": flags["seeds"] or None}))
-    runs = expand(file, parse_assignments(assignments), flags["only"])
 
     from fssl_lab.display import Display
     from fssl_lab.sweeps.cluster import run_on_ray
@@ -46,7 +45,7 @@ def sweep(source: str, out: Path, copies: tuple[str, ...], assignments: tuple[st
     from fssl_lab.sweeps.sweep import Sweep
 
     paths = {name: path for name, _, path in (copy.partition("=") for copy in copies)}
-    grid = Sweep(file, runs, paths, flags["results"] or out / "results")
+    grid = Sweep(file, parse_assignments(assignments), flags["only"], paths, flags["results"] or out / "results")
     if flags["dry_run"]:
         rows = [(*e.labels, e.seed, e.key, "done" if e.result else "to run") for e in grid.state().entries]
         click.echo(f"{render_table([*file.axes, 'seed', 'folder', 'state'], rows)}\n\n{len(grid.todo())} to run.")

@@ -14,10 +14,10 @@ def write_report(folder: Path, out: Path) -> Path:
     """`folder` is a run, or holds sweeps, or holds runs. Returns the page."""
     if RunFolder(folder).header.exists():
         sections = run_sections(RunFolder(folder))
-    elif sweeps := sorted(folder.glob(f"*{SWEEP_SUFFIX}")):
-        sections = [sweep_section(path) for path in sweeps]
-    elif runs := [RunFolder(path) for path in sorted(folder.iterdir()) if RunFolder(path).header.exists()]:
-        sections = [comparison_section(runs), *(s for run in runs for s in run_sections(run, run.path.name))]
     else:
+        sections = [sweep_section(path) for path in sorted(folder.glob(f"*{SWEEP_SUFFIX}"))]
+        if runs := [RunFolder(path) for path in sorted(folder.iterdir()) if RunFolder(path).header.exists()]:
+            sections += [comparison_section(runs), *(s for run in runs for s in run_sections(run, run.path.name))]
+    if not sections:
         raise RunFolderError(f"{folder} is no run folder, and holds no sweep and no runs.")
     return write_page(folder.resolve().name, sections, out)

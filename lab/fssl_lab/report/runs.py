@@ -6,11 +6,12 @@ from typing import Any
 
 from fssl_common.settings import flatten
 from fssl_common.tables import percent
+from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
 from fssl_lab.evidence import read_evidence
+from fssl_lab.experiment import Campaign
 from fssl_lab.monitor import read_readings
 from fssl_lab.report import plots
 from fssl_lab.report.page import MapRow, Part, Picture, Section, Table, VerdictMap
-from fssl_lab.runner import EXPERIMENT_FILE, SUMMARY_FILE
 from fssl_lab.scoring import summary_rows
 from fssl_server.records import RoundRecord
 from fssl_server.store import RunFolder
@@ -22,10 +23,9 @@ def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
     """`name` tells this run from others on the same page."""
     header, records = folder.read_header(), folder.records()
     experiment = _json(folder, EXPERIMENT_FILE)
-    attackers = experiment.get("attackers", [])
     sections = [
         Section("Outcome", _outcome(folder, records, experiment, name)),
-        Section("Verdicts", _verdicts(records, attackers, bool(experiment), name)),
+        Section("Verdicts", _verdicts(records, experiment, name)),
         Section("The backdoor", _backdoor(folder, experiment, name)),
         Section("Setting", [_facts(header, experiment, name)]),
     ]
@@ -92,26 +92,30 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
     return [*parts, Table(f"{name} rounds", "Each round in figures", headings, rows, folded=True)]
 
 
+def _role(experiment: dict[str, Any], client: str, number: int) -> str:
+    """As for the rates: outside the attack's rounds, an attacker's upload is an honest one."""
+    attacks = client in experiment["attackers"] and Campaign(**experiment["settings"]["attack"]).is_active(number)
+    return "malicious" if attacks else "honest"
+
+
 def _fates(record: RoundRecord) -> dict[str, tuple[str, float | None, float | None, str]]:
     """For each selected client: what became of it, its weight, its score, and why."""
     reasons = {refusal.client: refusal.reason for refusal in record.refusals}
     missing = set(record.missing)
     unjudged = {c: ("missing" if c in missing else "refused", None, None, reasons.get(c, "")) for c in record.selected}
     judged = {
-        v.client: ("accepted" if v.accepted else "rejected", v.weight, v.score, v.reason) for v in record.verdicts
+        v.client: ("accepted" if v.accepted else "rejected", v.weight, v.score, v.explanation) for v in record.verdicts
     }
     return {**unjudged, **judged}
 
 
-def _verdicts(records: list[RoundRecord], attackers: list[str], roles_known: bool, name: str) -> list[Part]:
+def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str) -> list[Part]:
+    attackers = experiment.get("attackers", [])
     if not records:
         return []
     fates = {record.round: _fates(record) for record in records}
     clients = sorted({client for round in fates.values() for client in round}, key=lambda c: (c not in attackers, c))
     shown = list(fates)[-max(1, MAX_MAP_CELLS // len(clients)) :]
-
-    def role(client: str) -> str | None:
-        return ("malicious" if client in attackers else "honest") if roles_known else None
 
     def cell(client: str, number: int) -> tuple[str, str]:
         fate = fates[number].get(client)
@@ -122,7 +126,11 @@ def _verdicts(records: list[RoundRecord], attackers: list[str], roles_known: boo
     parts: list[Part] = [
         VerdictMap(shown, [MapRow(c, c in attackers, [cell(c, n) for n in shown]) for c in clients], caption)
     ]
-    rows = [(number, client, role(client), *fate) for number, round in fates.items() for client, fate in round.items()]
+    rows = [
+        (number, client, _role(experiment, client, number) if experiment else None, *fate)
+        for number, round in fates.items()
+        for client, fate in round.items()
+    ]
     scores: dict[str, list[tuple[float, float | None]]] = defaultdict(list)
     for number, _, known_role, verdict, _, score, _ in rows:
         if score is not None:
@@ -145,7 +153,7 @@ def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[
         parts.append(Picture(caption, plots.by_round(gaps, shares=False)))
     if evidence and readings:
         findings, tensors = evidence
-        roles = ["malicious" if client in experiment["attackers"] else "honest" for client in findings.uploads]
+        roles = [_role(experiment, client, findings.round) for client in findings.uploads]
         caption = f"t-SNE of three test images' embeddings in round {findings.round}, a point a model (its Fig. 4)."
         parts.append(Picture(caption, plots.embedding_maps(tensors["embeddings"], ["global model", *roles])))
         rows = [

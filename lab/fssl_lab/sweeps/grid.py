@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,8 +11,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fssl_common.errors import SettingsError, unknown_name
-from fssl_common.settings import Settings, Tree, merge, nest, read_toml, validate
-from fssl_lab.experiment import Experiment, read_layers
+from fssl_common.settings import Settings, Tree, flatten, merge, nest, read_toml, validate
+from fssl_lab.experiment import PRESETS, Experiment, preset_of, read_layers
 
 _SHIPPED = Path(__file__).parent / "paper"
 SWEEPS = {path.stem: path for path in sorted(_SHIPPED.glob("[!_]*.toml"))}
@@ -64,33 +65,60 @@ def label(value: Any) -> str:
 
 
 def expand(sweep: SweepFile, overrides: Tree, only: Sequence[str] = ()) -> list[Run]:
-    """Every run is checked here, before the first one starts. `only` narrows the axes that have such labels."""
-    known = {label(value) for values in sweep.axes.values() for value in values}
-    if strangers := set(only) - known:
-        raise unknown_name("label", min(strangers), known)
-    axes = {axis: [v for v in values if label(v) in only] or values for axis, values in sweep.axes.items()}
-    base = merge(read_layers(sweep.preset), {"launcher": "inline"}, _for_preset(sweep.settings, sweep.preset))
-    cells = list(itertools.islice(itertools.product(dict.fromkeys(sweep.seeds), *axes.values()), MAX_RUNS + 1))
-    if not 0 < len(cells) <= MAX_RUNS:
+    """`only` narrows the axes that have such labels."""
+    if not 0 < math.prod(map(len, (sweep.seeds, *sweep.axes.values()))) <= MAX_RUNS:
         raise SettingsError(f"A sweep has 1 to {MAX_RUNS} runs, and no axis is empty.")
+    labels = [list(map(label, values)) for values in sweep.axes.values()]
+    _check_names("label", only, itertools.chain(*labels))
+    _check_names("cell in [paper]", sweep.paper, map(LABEL_JOINER.join, itertools.product(*labels)))
+    start, preset = read_layers(sweep.preset), preset_of(sweep.preset)
+    base = merge(start, {"launcher": "inline"}, _for_preset(sweep.settings, preset))
+    axes = []
+    for axis, values in sweep.axes.items():
+        chosen = [value for value in values if label(value) in only] or values
+        axes.append({label(value): _layer(sweep, axis, value, preset) for value in chosen})
+    _check_no_clash(overrides, axes)
     runs = []
-    for seed, *values in cells:
-        labels = tuple(map(label, values))
-        layers = _layers(sweep, dict(zip(axes, values, strict=True)))
+    cells = list(itertools.product(*(axis.items() for axis in axes)))
+    for seed, cell in itertools.product(dict.fromkeys(sweep.seeds), cells):
+        names, layers = tuple(name for name, _ in cell), [layer for _, layer in cell]
         try:
-            runs.append(Run(labels, validate(Experiment, merge(base, {"seed": seed}, *layers, overrides))))
+            runs.append(Run(names, validate(Experiment, merge(base, *layers, overrides, {"seed": seed}))))
         except SettingsError as error:
-            raise SettingsError(f"In the run {LABEL_JOINER.join(labels)!r}: {error}") from error
+            raise SettingsError(f"In the run {LABEL_JOINER.join(names)!r}: {error}") from error
     return runs
 
 
-def _layers(sweep: SweepFile, cell: Mapping[str, Any]) -> Iterator[Tree]:
-    for axis, value in cell.items():
-        if isinstance(value, str) and value in sweep.variants:
-            yield _for_preset(sweep.variants[value], sweep.preset)
-        else:
-            yield nest({axis: value})
+def _check_names(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
+    names = set(known)
+    if strangers := set(given) - names:
+        raise unknown_name(kind, min(strangers), names)
+
+
+def _check_no_clash(overrides: Tree, axes: Sequence[Mapping[str, Tree]]) -> None:
+    """Or cells with different labels would show one and the same run."""
+
+    def keys(tree: Tree) -> set[str]:
+        return {key.removesuffix(".name") for key in flatten(tree)}
+
+    varied = {key for axis in axes if len(axis) > 1 for layer in axis.values() for key in keys(layer)}
+    if "seed" in varied | keys(overrides):
+        raise SettingsError("A sweep's seeds come from `seeds` in its file, or from --seed.")
+    if clashes := varied & keys(overrides):
+        raise SettingsError(f"The sweep varies {min(clashes)}, so --set cannot fix it. Narrow the axis with --only.")
+
+
+def _layer(sweep: SweepFile, axis: str, value: Any, preset: str) -> Tree:
+    if isinstance(value, str) and value in sweep.variants:
+        return _for_preset(sweep.variants[value], preset)
+    if sweep.variants and axis.split(".")[0] not in Experiment.model_fields:
+        raise unknown_name(f"variant on the axis {axis}", label(value), sweep.variants)
+    return nest({axis: value})
 
 
 def _for_preset(settings: Tree, preset: str) -> Tree:
-    return merge({key: value for key, value in settings.items() if key != "on"}, settings.get("on", {}).get(preset, {}))
+    special = settings.get("on", {})
+    if not isinstance(special, dict) or not all(isinstance(values, dict) for values in special.values()):
+        raise SettingsError("`on` holds settings by preset, such as on.paper.rounds = 100.")
+    _check_names("preset under `on`", special, PRESETS)
+    return merge({key: value for key, value in settings.items() if key != "on"}, special.get(preset, {}))

@@ -1,23 +1,22 @@
 """Finished runs' figures, a small JSON file each. They hold no image or weight, and can be committed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from fssl_common.data.sources import open_data
 from fssl_common.errors import RunFolderError
 from fssl_common.files import write_atomically
-from fssl_common.plan import DATA_SET_NAMES
-from fssl_common.settings import merge, nest, validate
+from fssl_common.settings import flatten, validate
 from fssl_common.wire.chunks import sha256
+from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
 from fssl_lab.experiment import Experiment
+from fssl_lab.inputs import DATA_KEYS, data_fingerprint, fingerprints, identity, with_absolute_paths, with_values
 from fssl_lab.monitor import read_readings
-from fssl_lab.runner import EXPERIMENT_FILE, SUMMARY_FILE
 from fssl_server.store import RunFolder
 
 
@@ -32,9 +31,8 @@ class Result(BaseModel):
     """By round, from 0."""
 
 
-def identity(experiment: Experiment, files: Mapping[str, str]) -> str:
-    facts = [experiment.defining(), experiment.rounds, files]
-    return sha256(json.dumps(facts, sort_keys=True).encode())[:12]
+def key_of(experiment: Experiment, files: dict[str, str]) -> str:
+    return sha256(json.dumps([identity(experiment, files), experiment.rounds], sort_keys=True).encode())[:12]
 
 
 @dataclass(frozen=True)
@@ -46,32 +44,17 @@ class Work:
     """With local copies in place of data sets' names."""
     files: dict[str, str]
 
-    @property
+    @cached_property
     def key(self) -> str:
-        return identity(self.experiment, self.files)
+        return key_of(self.experiment, self.files)
 
 
-@cache
-def _fingerprint(source: str) -> str:
-    return open_data(source).fingerprint()[:16]
-
-
-def plan_work(experiment: Experiment, copies: Mapping[str, str]) -> Work:
-    sources = {
-        "data.name": experiment.data.name,
-        "monitor.data": experiment.monitor.data,
-        "inspection.data": experiment.inspection.data,
-    }
-    paths = {key: copies.get(name, name) for key, name in sources.items() if name}
-    files = {key: _fingerprint(path) for key, path in paths.items() if path not in (*DATA_SET_NAMES, "noise")}
-    attack = experiment.attack
-    others = {
-        "initial_weights": experiment.initial_weights,
-        "reference": attack.reference,
-        "trigger": attack.trigger,
-    }
-    files |= {key: sha256(Path(p).read_bytes())[:16] for key, p in others.items() if p and Path(p).is_file()}
-    return Work(experiment, validate(Experiment, merge(experiment.model_dump(), nest(paths))), files)
+def plan_work(
+    experiment: Experiment, copies: Mapping[str, str], of_data: Callable[[str], str] = data_fingerprint
+) -> Work:
+    names = flatten(experiment.model_dump())
+    runnable = with_values(experiment, {key: copies.get(names[key]) for key in DATA_KEYS})
+    return Work(experiment, with_absolute_paths(runnable), fingerprints(runnable, of_data))
 
 
 def read_result(path: Path) -> Result:
@@ -87,7 +70,7 @@ class Results:
         self._by_key: dict[str, Result] = {}
         for result in map(read_result, sorted(folder.glob("[!.]*.json"))):
             # Not by the file's name: a later release knows more settings, and derives another key.
-            self._by_key[identity(validate(Experiment, result.settings), result.files)] = result
+            self._by_key[key_of(validate(Experiment, result.settings), result.files)] = result
 
     def get(self, work: Work) -> Result | None:
         return self._by_key.get(work.key)

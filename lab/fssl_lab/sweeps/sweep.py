@@ -1,29 +1,38 @@
 """Running what a sweep still lacks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import cache
 from pathlib import Path
 
-from fssl_common import registry
+from fssl_common.errors import unknown_name
 from fssl_common.files import write_atomically
+from fssl_common.plan import DATA_SET_NAMES
+from fssl_common.settings import Tree
 from fssl_common.tables import percent
+from fssl_common.wire.chunks import sha256
 from fssl_lab.display import Display
-from fssl_lab.sweeps.grid import Run, SweepFile
+from fssl_lab.experiment import read_layers
+from fssl_lab.inputs import data_fingerprint
+from fssl_lab.sweeps.grid import SweepFile, expand, label
 from fssl_lab.sweeps.local import Endings
 from fssl_lab.sweeps.results import Results, Work, plan_work
 from fssl_lab.sweeps.table import SWEEP_SUFFIX, Entry, SweepState
-from fssl_server.defenses.base import make_defense
 from fssl_server.store import exclusive
 
 
 class Sweep:
-    def __init__(self, file: SweepFile, runs: Sequence[Run], copies: Mapping[str, str], results: Path) -> None:
+    def __init__(
+        self, file: SweepFile, overrides: Tree, only: Sequence[str], copies: Mapping[str, str], results: Path
+    ) -> None:
+        if strangers := copies.keys() - set(DATA_SET_NAMES):
+            raise unknown_name("data set", min(strangers), DATA_SET_NAMES)
+        runs = expand(file, overrides, only)
         for run in runs:
-            make_defense(run.experiment.defense)
-            if run.experiment.attackers:
-                registry.load("attack", run.experiment.attack.name)
-        self._file, self._results = file, Results(results)
-        self._runs = [(run, plan_work(run.experiment, copies)) for run in runs]
+            run.experiment.check_parts()
+        self._file, self._results, of_data = file, Results(results), cache(data_fingerprint)
+        self._runs = [(run, plan_work(run.experiment, copies, of_data)) for run in runs]
+        self._recipe = sha256(repr([file.model_dump(exclude={"seeds"}), read_layers(file.preset), overrides]).encode())
         self.failures: dict[str, str] = {}
 
     def todo(self) -> list[Work]:
@@ -42,13 +51,13 @@ class Sweep:
             for run, work in self._runs
         ]
         described = file.model_dump(include={"title", "preset", "metrics", "paper"})
-        return SweepState(**described, axes=list(file.axes), entries=entries)
+        return SweepState(**described, recipe=self._recipe, axes=list(file.axes), entries=entries)
 
     def run(self, name: str, out: Path, execute: Callable[[Sequence[Work], Path], Endings], display: Display) -> None:
         """A failed run does not stop the others, and is tried again by the same command."""
 
         def save() -> None:
-            write_atomically(out / f"{name}{SWEEP_SUFFIX}", self.state().model_dump_json().encode())
+            self._save(out / f"{name}{SWEEP_SUFFIX}")
 
         out.mkdir(parents=True, exist_ok=True)
         names, todo = {work.key: run.name for run, work in self._runs}, self.todo()
@@ -70,3 +79,14 @@ class Sweep:
                     save()
                     display.say(f"{names[work.key]}: {outcome}")
                     advance(done)
+
+    def _save(self, path: Path) -> None:
+        """Keeps what earlier calls found for other labels and seeds, so that a table can be run in pieces."""
+        state, earlier = self.state(), []
+        with suppress(OSError, ValueError):
+            saved = SweepState.model_validate_json(path.read_bytes())
+            earlier = [entry for entry in saved.entries if entry.result and saved.recipe == state.recipe]
+        places = [{label(value): place for place, value in enumerate(axis)} for axis in self._file.axes.values()]
+        by_place = {(e.seed, *map(dict.get, places, e.labels)): e for e in (*earlier, *state.entries)}
+        state.entries = [by_place[place] for place in sorted(by_place)]
+        write_atomically(path, state.model_dump_json().encode())

@@ -5,6 +5,7 @@ from statistics import fmean, stdev
 
 from pydantic import BaseModel
 
+from fssl_lab.scoring import admission_note
 from fssl_lab.sweeps.grid import LABEL_JOINER
 from fssl_lab.sweeps.results import Result
 
@@ -32,6 +33,8 @@ class Entry(BaseModel):
 class SweepState(BaseModel):
     title: str
     preset: str
+    recipe: str
+    """Equal for calls that differ only in the labels and seeds that they run."""
     axes: list[str]
     metrics: list[str]
     paper: dict[str, list[float]]
@@ -58,7 +61,7 @@ class SweepState(BaseModel):
         for row in dict.fromkeys(labels[:-1] for labels in cells):
             rows.append(list(row))
             for column in columns:
-                rows[-1].append(self._cell(cells[row + column]))
+                rows[-1].append(self._cell(cells.get(row + column, [])))
                 if self.paper:
                     published = self.paper.get(LABEL_JOINER.join(row + column), [])
                     rows[-1].append(" / ".join(f"{figure:.1f}" for figure in published) or "-")
@@ -72,4 +75,6 @@ class SweepState(BaseModel):
             values = [100 * r.summary[metric] for r in results if r.summary.get(metric) is not None]
             spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
             figures.append(f"{fmean(values):.1f}{spread}" if values else "-")
-        return " / ".join(figures) + (f" (n={len(results)})" if len(results) > 1 else "")
+        notes = [f"n={len(results)}"] * (len(results) > 1)
+        notes += dict.fromkeys(filter(None, (admission_note(result.summary["uploads"]) for result in results)))
+        return " / ".join(figures) + (f" ({'; '.join(notes)})" if notes else "")
