@@ -41,7 +41,7 @@ _PASSING = {
 }
 
 
-class TaskOver(Exception):
+class TaskOver(LinkError):
     """The round has moved on without this client."""
 
 

@@ -15,9 +15,10 @@ from fssl_client.connection import Connection, Refused, TaskOver
 from fssl_client.participant import Participant
 from fssl_client.settings import ClientSettings
 from fssl_common import devices
+from fssl_common.data.sources import existing_path
 from fssl_common.errors import LinkError, SettingsError
 from fssl_common.models.files import save_encoder
-from fssl_common.plan import Plan
+from fssl_common.plan import DATA_SET_NAMES, Plan
 from fssl_common.settings import validate
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.addresses import check_transport, is_loopback, split_address
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 def run_client(settings: ClientSettings) -> None:
     check_transport(settings.server, settings.tls, settings.insecure)
     devices.pick_device(settings.device)
+    if settings.data is not None and settings.data not in DATA_SET_NAMES:
+        existing_path(settings.data)
     credentials = read_credentials(settings.tls, "client") if settings.tls else None
     if credentials:
         if "id" in settings.model_fields_set and settings.id != credentials.holder.name:

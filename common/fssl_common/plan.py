@@ -23,7 +23,7 @@ class Partition(Settings):
     alpha: PositiveFloat = 0.5
     """Concentration for `dirichlet`; smaller is more uneven."""
     held_out: int = Field(default=100, ge=0)
-    """Training images that go into no shard. The server's inspection images come from these."""
+    """Training images that go into no shard. In an experiment, they are the server's."""
 
 
 class DataDeclaration(Settings):

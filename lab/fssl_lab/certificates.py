@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fssl_common.errors import SettingsError
+from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.files import write_atomically
 from fssl_common.ids import checked_id
 from fssl_common.wire.tls import AUTHORITY_FILE, BARRED_FILE, CERTIFICATE_FILE, KEY_FILE, Role, read_barred
@@ -134,6 +134,9 @@ def set_barred(folder: Path, names: Iterable[str], barred: bool) -> Path:
     if not (server / CERTIFICATE_FILE).exists():
         raise SettingsError(f"{folder} holds no server certificate. Give the server's --tls folder as --dir.")
     changed = {checked_id(name) for name in names}
+    issued = {path.name for path in folder.glob("*s/*")} | {"operator"}
+    if server != folder and (strangers := changed - issued - read_barred(server)):
+        raise unknown_name("id", min(strangers), issued)
     everyone = read_barred(server) | changed if barred else read_barred(server) - changed
     write_atomically(server / BARRED_FILE, "".join(f"{name}\n" for name in sorted(everyone)).encode())
     return server / BARRED_FILE

@@ -20,6 +20,8 @@ def fetch_status(address: str | None, run_dir: Path | None, tls: Path | None, in
     folder = RunFolder(run_dir or Path(DEFAULT_RUN_DIR))
     if address is None and folder.address.exists():
         address = folder.address.read_text().replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "localhost:")
+    if address is None and run_dir:
+        raise LinkError(f"No server is running in {run_dir}. `fssl report` shows a stopped run.")
     address = address or DEFAULT_ADDRESS
     check_transport(address, tls, insecure)
     credentials = read_credentials(tls, "operator", "client", "server") if tls else None

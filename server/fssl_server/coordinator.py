@@ -45,7 +45,8 @@ class OpenRound:
     deadline: float
     selected: dict[str, float]
     """When each was selected."""
-    replaced: list[str] = field(default_factory=list)
+    replaced: set[str] = field(default_factory=set)
+    replacements: int = 0
     admitted: dict[str, Admitted] = field(default_factory=dict)
     refused: dict[str, list[str]] = field(default_factory=dict)
     """For each client whose weights were refused, the sessions that sent them."""
@@ -109,7 +110,7 @@ class Coordinator:
     @property
     def assignment(self) -> tuple[Phase, int, int]:
         """Changes whenever a waiting client may have got a task."""
-        return self.phase, self.committed, len(self.round.replaced) if self.round else 0
+        return self.phase, self.committed, self.round.replacements if self.round else 0
 
     def awaited(self) -> list[str]:
         if self.phase is not Phase.TRAINING or self.round is None:
@@ -121,15 +122,17 @@ class Coordinator:
             return self._why_not_open()
         if self.phase is not Phase.TRAINING or self.round is None:
             return ""
-        whom = _list(self.awaited()) or "another client to join, or a refused one to restart"
-        return f"{whom} ({len(self.round.admitted)} uploads in, {self._needed(self.round)} needed)"
+        round, count = self.round, len(self.round.admitted)
+        silent = {client: f"{client} (silent)" for client in self.awaited() if not self.members.is_present(client)}
+        whom = _list([silent.get(client, client) for client in self.awaited()])
+        state = f"uploads: {count} in, {self._needed(round)} needed"
+        if count >= self._needed(round) and math.isfinite(round.deadline):
+            state += f"; closes within {math.ceil((round.deadline - self._clock()) / 60)} min"
+        return f"{whom or 'another client to join, or one that left or was refused to restart'} ({state})"
 
     def has_task(self, client: str) -> bool:
-        """A refused client gets the task again only after a restart: it would send the same weights."""
         round = self.round
-        if round is None or self._why_not_awaited(client, round.number):
-            return False
-        return self.members.session_of(client) not in round.refused.get(client, [])
+        return round is not None and not self._why_not_awaited(client, round.number) and self._may_try(client, round)
 
     def is_repeat(self, client: str, number: int, sha256: str) -> bool:
         admitted = self.round.admitted.get(client) if self.round and self.round.number == number else None
@@ -159,6 +162,11 @@ class Coordinator:
             round.refusals[client] = RefusalRecord(client=client, reason=refusal.reason, count=count)
             if count <= MAX_ATTEMPTS:
                 log.warning("Refused an upload from %s: %s.", client, refusal.reason)
+
+    def _may_try(self, client: str, round: OpenRound) -> bool:
+        """A refused client gets the task again only after a restart: it would send the same weights."""
+        sessions = round.refused.get(client, [])
+        return len(sessions) < MAX_ATTEMPTS and self.members.session_of(client) not in sessions
 
     def _why_not_awaited(self, client: str, number: int) -> str:
         round = self.round
@@ -220,21 +228,26 @@ class Coordinator:
     def _replace_absent(self, round: OpenRound) -> None:
         """Only while the round cannot reach its quorum with the clients who are at work on it."""
         now = self._clock()
-        at_work = {client for client in round.unanswered() if self._is_at_work(client, round, now)}
-        shortfall = self._needed(round) - len(round.admitted) - len(at_work)
+        pending = [client for client in round.selected if client not in round.admitted]
+        idle = [client for client in pending if not self._is_at_work(client, round, now)]
+        shortfall = self._needed(round) - len(round.selected) + len(idle)
         if shortfall <= 0:
             return
-        idle = [client for client in round.selected if client not in round.admitted and client not in at_work]
         idle.sort(key=self.members.is_present)
-        spares = set(self.members.present()) - round.selected.keys() - set(round.replaced)
-        for absent, spare in zip(idle[:shortfall], self._drawn(round.number, spares), strict=False):
+        able = [c for c in self.members.present() if c not in round.selected and self._may_try(c, round)]
+        # One that was replaced may come back, or its replacement could leave and block the round for good.
+        spares = sorted(self._drawn(round.number, able), key=lambda client: client in round.replaced)
+        for absent, spare in zip(idle[:shortfall], spares, strict=False):
             del round.selected[absent]
-            round.replaced.append(absent)
+            round.replaced = round.replaced - {spare} | {absent}
+            round.replacements += 1
             round.selected[spare], round.deadline = now, now + self._patience
             log.info("%s replaces %s in round %d.", spare, absent, round.number)
 
     def _is_at_work(self, client: str, round: OpenRound, now: float) -> bool:
         """A slow client gets a second deadline. A heartbeat alone must not hold a place for ever."""
+        if not self._may_try(client, round):
+            return False
         waited = now - round.selected[client]
         if self.members.is_present(client):
             return waited < 2 * self._patience

@@ -34,7 +34,7 @@ from fssl_server.records import Ledger, RoundRecord, verdict_table
 from fssl_server.round import Upload
 from fssl_server.settings import ServerSettings
 from fssl_server.startup import models_to_keep, now, start_or_resume
-from fssl_server.store import RunFolder
+from fssl_server.store import PRIVATE_FILE, PRIVATE_FOLDER, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Federation:
             side = settings.model.image_size
             self._monitored = open_data(settings.monitor_data).for_evaluation(side, MONITOR_BANK, MONITOR_TEST)
         if settings.secret is not None and not folder.header.exists():
-            write_atomically(folder.path / "secret", settings.secret.encode(), 0o600)
+            write_atomically(folder.path / "secret", settings.secret.encode(), PRIVATE_FILE)
         secret = folder.private_text("secret") if settings.secret is None else settings.secret
         images = inspection_images(settings.inspection, settings.plan, secret)
         start_or_resume(folder, settings, images, secret, change_settings)
@@ -95,7 +95,7 @@ class Federation:
     def save_members(self) -> None:
         if self.members.changed:
             self.members.changed = False
-            write_json(self.folder.members, self.members.to_json(), 0o600)
+            write_json(self.folder.members, self.members.to_json(), PRIVATE_FILE)
 
     def spool_path(self) -> Path:
         return self.folder.incoming / uuid.uuid4().hex
@@ -162,6 +162,7 @@ class Federation:
 
     def _record_uploads(self, round: OpenRound) -> None:
         recording = self.folder.recording(round.number)
+        recording.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
         (recording / "uploads").mkdir(parents=True)
         write_atomically(recording / "global.safetensors", self.model.file)
         for client, admitted in round.admitted.items():

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from fssl_common.ids import ID_RULE, is_client_id
 from fssl_server.refusals import Cause, Refusal
 
 log = logging.getLogger(__name__)
+
+LOG_LINES_A_MINUTE = 6
 
 Clock = Callable[[], float]
 
@@ -37,6 +40,7 @@ class Members:
         }
         self.barred: frozenset[str] = frozenset()
         self.changed = False
+        self._minute, self._announced = 0.0, Counter[str]()
 
     def join(self, client: str, token: str) -> Member:
         self._check_caller(client, token)
@@ -48,7 +52,7 @@ class Members:
         seat = member.seat if member else self._new_seat()
         self._members[client] = Member(seat, _digest(token), self._clock())
         self.changed = True
-        log.info("%s joined.", client)
+        self._announce(client, "joined")
         return self._members[client]
 
     def hear_from(self, client: str, token: str) -> Member:
@@ -63,7 +67,7 @@ class Members:
     def leave(self, client: str, token: str) -> None:
         self.hear_from(client, token).left = True
         self.changed = True
-        log.info("%s left.", client)
+        self._announce(client, "left")
 
     def session_of(self, client: str) -> str:
         member = self._members.get(client)
@@ -91,6 +95,15 @@ class Members:
     def to_json(self) -> dict[str, Any]:
         members = self._members.items()
         return {c: {"seat": m.seat, "token_sha256": m.token_sha256, "left": m.left} for c, m in members}
+
+    def _announce(self, client: str, deed: str) -> None:
+        """A client that comes and goes without end must not fill the log."""
+        minute = self._clock() // 60
+        if minute != self._minute:
+            self._minute, self._announced = minute, Counter()
+        self._announced[client] += 1
+        if self._announced[client] <= LOG_LINES_A_MINUTE:
+            log.info("%s %s.", client, deed)
 
     def _check_caller(self, client: str, token: str) -> None:
         if not is_client_id(client):

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Federation"].full_name
 TICK_SECONDS = 0.25
+SAVE_SECONDS = 1
 REMINDER_SECONDS = 30
 FAREWELL_SECONDS = 300
 
@@ -105,7 +106,7 @@ def _log_start(federation: Federation, address: str) -> None:
         *(settings.model.encoder, devices.describe(federation.device), settings.run_dir),
     )
     if done >= settings.rounds:
-        log.warning("This run already has %d rounds. Raise --rounds, or give another --run-dir.", done)
+        log.warning("This run has finished with round %d. To train, raise --rounds or give another --run-dir.", done)
     elif done:
         log.info("Resuming after round %d.", done)
 
@@ -114,6 +115,7 @@ class _Driver:
     def __init__(self, federation: Federation, service: Service, metrics: Metrics, worker: ThreadPoolExecutor) -> None:
         self._federation, self._service, self._metrics, self._worker = federation, service, metrics, worker
         self._stopping = False
+        self._next_save = 0.0
         self._next_reminder = time.monotonic() + 1
         self._refresh_barred()
 
@@ -124,12 +126,13 @@ class _Driver:
 
     async def run(self) -> None:
         federation, coordinator = self._federation, self._federation.coordinator
+        was_finished = coordinator.phase is Phase.FINISHED
         while not self._stopping and coordinator.phase is not Phase.FINISHED:
-            federation.save_members()
             before, closed = coordinator.assignment, coordinator.tick()
             if coordinator.assignment != before:
                 self._service.announce()
             if closed:
+                federation.save_members()
                 loop = asyncio.get_running_loop()
                 record, model = await loop.run_in_executor(self._worker, federation.commit, closed)
                 federation.advance(record, model)
@@ -138,14 +141,24 @@ class _Driver:
             else:
                 self._remind()
                 await self._pause()
-        self._service.announce()
-        # Clients still have to hear of the end, and fetch the final model.
-        farewell = time.monotonic() + FAREWELL_SECONDS
-        while not self._stopping and federation.members.present() and time.monotonic() < farewell:
-            await self._pause()
+        if coordinator.phase is Phase.FINISHED:
+            await self._serve_final_model(to_anyone=was_finished)
+            log.info("Finished after round %d. The model: %s", coordinator.committed, federation.folder.newest_model)
+        else:
+            log.info("Stopped in round %d. The same command resumes it.", coordinator.committed + 1)
         federation.save_members()
-        ending = "Finished" if coordinator.phase is Phase.FINISHED else "Stopped; the same command resumes"
-        log.info("%s after round %d. The model: %s", ending, coordinator.committed, federation.folder.newest_model)
+
+    async def _serve_final_model(self, to_anyone: bool) -> None:
+        """Until every member has left. A finished run that is started again also waits for those who missed it."""
+        self._service.announce()
+        members, started, reminded = self._federation.members, time.monotonic(), False
+        while not self._stopping and (waited := time.monotonic() - started) < FAREWELL_SECONDS:
+            if not to_anyone and all(map(members.is_gone, members.known())):
+                return
+            if waited > 2 and not reminded:
+                log.info("Serving the final model for up to %d minutes. Ctrl-C ends that.", FAREWELL_SECONDS // 60)
+                reminded = True
+            await self._pause()
 
     async def _pause(self) -> None:
         self._metrics.watch(self._federation.coordinator)
@@ -154,6 +167,9 @@ class _Driver:
             await asyncio.wait_for(self._service.activity.wait(), TICK_SECONDS)
         self._service.activity.clear()
         self._refresh_barred()
+        if time.monotonic() >= self._next_save:
+            self._next_save = time.monotonic() + SAVE_SECONDS
+            self._federation.save_members()
 
     def _refresh_barred(self) -> None:
         if self._federation.settings.tls:

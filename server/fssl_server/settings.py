@@ -20,7 +20,7 @@ class DefenseChoice(Settings):
 
 class Inspection(Settings):
     data: str | None = None
-    """The server's own images: a path, a data set's name, or `noise`. By default a named set's held-out ones."""
+    """The server's images: a path, a data set's name, or `noise`. By default, images that are in no shard."""
     images: int = Field(default=100, ge=1, le=10_000)
     """At most this many of them are used."""
 

@@ -1,6 +1,6 @@
 """The run folder. A round is committed at the moment its line in rounds.jsonl is whole.
 
-docs/run-folder.md describes the format.
+docs/operations.md describes the format.
 """
 
 import fcntl
@@ -21,6 +21,8 @@ from fssl_server.records import RoundRecord
 
 FORMAT_VERSION = 1
 OPERATOR_TOKEN = "operator.token"
+# Each part is private itself, since the folder may be one that the user made.
+PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
 
 class RunFolderBusy(RunFolderError):
@@ -91,8 +93,10 @@ class RunFolder:
                 raise RunFolderError(f"Line {number} of {self.log} is for round {records[-1].round}.")
         return records
 
-    def read_model(self, number: int, digest: str) -> bytes:
-        path = self.model(number)
+    def _committed_model(self, records: list[RoundRecord]) -> bytes:
+        """The model after the last of `records`."""
+        digest = records[-1].model_sha256 if records else self.read_header()["first_model_sha256"]
+        path = self.model(len(records))
         content = path.read_bytes() if path.exists() else b""
         if sha256(content) != digest:
             raise RunFolderError(f"{path} is missing or damaged. `fssl rollback` returns to an earlier round.")
@@ -115,7 +119,7 @@ class RunFolder:
                     f"{in_the_way[0]} is in the way: {self.path} has no run.json, so it is no run to resume. "
                     "Choose another folder."
                 )
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         with exclusive(self.path / "server.lock", f"Another server is using {self.path}."):
             yield
 
@@ -123,39 +127,53 @@ class RunFolder:
         """Random, made on first use, and readable by the owner only."""
         path = self.path / name
         if not path.exists():
-            write_atomically(path, secrets.token_hex(32).encode(), 0o600)
+            write_atomically(path, secrets.token_hex(32).encode(), PRIVATE_FILE)
         return path.read_text().strip()
 
     def create(self, header: dict[str, Any], model: bytes) -> None:
-        self.model(0).parent.mkdir(exist_ok=True)
+        self.model(0).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_atomically(self.model(0), model)
         write_json(self.header, {"format": FORMAT_VERSION, "first_model_sha256": sha256(model), **header})
 
     def recover(self) -> bytes:
         """Undoes whatever a crash left of an uncommitted round, and returns the newest model."""
+        last = len(self._lines())
+        # A crash leaves at most the next round's model, and never as model.safetensors.
+        later = [number for number in self.kept_models() if number > last]
+        if later and (later != [last + 1] or not self.log.exists() or self._was_published(last + 1)):
+            raise RunFolderError(
+                f"{self.log} ends at round {last}, but there is a model of round {later[-1]}. Put the whole file "
+                f"back, or set the later models aside with `fssl rollback --to {last}`."
+            )
+        return self._reset()
+
+    def _was_published(self, number: int) -> bool:
+        """Unless the round changed nothing, which makes its model the same file as the one before."""
+        files = (self.newest_model, self.model(number), self.model(number - 1))
+        newest, this, before = (path.read_bytes() if path.exists() else None for path in files)
+        return newest == this != before
+
+    def _reset(self) -> bytes:
         records = self.records()
-        digest = records[-1].model_sha256 if records else self.read_header()["first_model_sha256"]
-        model = self.read_model(len(records), digest)
-        whole = b"".join(self._lines())
-        if not self.log.exists() or self.log.read_bytes() != whole:
-            write_atomically(self.log, whole)
+        model = self._committed_model(records)
+        write_atomically(self.log, b"".join(self._lines()), PRIVATE_FILE)
         for path in self._after(len(records)):
             _remove(path)
         _remove(self.incoming)
-        self.incoming.mkdir()
-        write_atomically(self.newest_model, model)
+        self.incoming.mkdir(PRIVATE_FOLDER)
+        write_atomically(self.newest_model, model, PRIVATE_FILE)
         return model
 
     def commit(self, record: RoundRecord, model: bytes, state: bytes | None) -> None:
         write_atomically(self.model(record.round), model)
         if state is not None:
-            self.state(record.round).parent.mkdir(exist_ok=True)
+            self.state(record.round).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
             write_atomically(self.state(record.round), state)
         with self.log.open("ab") as log:
             log.write(record.model_dump_json().encode() + b"\n")
             log.flush()
             os.fsync(log.fileno())
-        write_atomically(self.newest_model, model)
+        write_atomically(self.newest_model, model, PRIVATE_FILE)
 
     def prune(self, oldest_kept: int) -> None:
         """The first model always stays."""
@@ -165,12 +183,12 @@ class RunFolder:
 
     def roll_back(self, number: int) -> Path:
         """Makes `number` the newest round. Later ones move to a folder, which is returned."""
-        header, lines = self.read_header(), self._lines()
-        earlier = [kept for kept in self.kept_models() if kept < len(lines)]
+        lines, kept = self._lines(), self.kept_models()
+        earlier = [round for round in kept if round <= len(lines) and round < max(len(lines), *kept)]
         if number not in earlier:
-            kept = ", ".join(map(str, earlier)) or "none"
-            raise RunFolderError(f"{self.path} keeps no earlier model of round {number}. It keeps: {kept}.")
-        self.read_model(number, self.records()[number - 1].model_sha256 if number else header["first_model_sha256"])
+            listing = ", ".join(map(str, earlier)) or "none"
+            raise RunFolderError(f"{self.path} keeps no earlier model of round {number}. It keeps: {listing}.")
+        self._committed_model(self.records()[:number])
         aside = Path(tempfile.mkdtemp(prefix=f"rolled-back-to-{number}-", dir=self.path))
         write_atomically(aside / self.log.name, b"".join(lines[number:]))
         # Copied and not moved, so that the run is whole if this is cut short.
@@ -178,13 +196,20 @@ class RunFolder:
             copy = aside / path.relative_to(self.path)
             copy.parent.mkdir(exist_ok=True)
             (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
-        write_atomically(self.log, b"".join(lines[:number]))
-        self.recover()
+        write_atomically(self.log, b"".join(lines[:number]), PRIVATE_FILE)
+        self._reset()
         return aside
 
     def _lines(self) -> list[bytes]:
+        """Without a last line that a crash has torn. One that merely lost its newline in an editor counts."""
         lines = self.log.read_bytes().splitlines(keepends=True) if self.log.exists() else []
-        return [line for line in lines if line.endswith(b"\n") and line.strip()]
+        if lines and not lines[-1].endswith(b"\n"):
+            try:
+                RoundRecord.model_validate_json(lines[-1])
+                lines[-1] += b"\n"
+            except ValueError:
+                lines.pop()
+        return [line for line in lines if line.strip()]
 
     def _numbered(self, folder: str) -> list[tuple[int, Path]]:
         paths = (self.path / folder).glob("round-[0-9]*")

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -62,7 +63,7 @@ def test_the_shipped_bed_completes_through_a_partition_that_heals(tmp_path, long
         hosts.up()
         wait_until(lambda: "Round 1 of" in hosts.log("server"))
         hosts.link("honest-1", "down")
-        wait_until(lambda: "Waiting for honest-1 (6 uploads in" in hosts.run("status").stdout)
+        wait_until(lambda: re.search(r"Waiting for honest-1[^,]*\(uploads: 6 in", hosts.run("status").stdout))
         if long:  # Until both ends have given the connection up for dead.
             wait_until(lambda: "Waiting for the server" in hosts.log("honest-1"))
         hosts.link("honest-1", "up")

@@ -1,15 +1,18 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 from types import SimpleNamespace
 
 import psutil
 import pytest
+from PIL import Image
 
 from fssl_client.settings import AttackSettings
 from fssl_lab.monitor import read_readings
 from fssl_lab.scoring import score_defense
+from fssl_server.defenses.krum import Krum
 from fssl_server.store import RunFolder
 from tests.support.experiments import run_toy, toy_arguments
 from tests.support.parties import BIN, fssl, sets, wait_until
@@ -47,6 +50,24 @@ def test_runs_share_their_start_and_a_folder_keeps_its_experiment(tmp_path):
     assert all("client-5" in record.selected for record in RunFolder(tmp_path / "first").records())
     assert "seed was 0 and is now 1" in run_toy(tmp_path / "first", seed=1, code=4)
     assert "Did you mean 'eminspector'" in run_toy(tmp_path / "typo", defense="eminspecter", code=2)
+
+
+def test_a_resume_deletes_nothing_that_was_kept_and_notices_a_changed_file(tmp_path):
+    trigger, out = tmp_path / "trigger.png", tmp_path / "run"
+    Image.new("RGB", (3, 3), "red").save(trigger)
+    run_toy(out, attack__trigger=trigger, rounds=1, record_uploads="true")
+    run_toy(out, attack__trigger=shutil.copy(trigger, tmp_path / "moved.png"))
+    assert RunFolder(out).recording(1).exists() and RunFolder(out).recording(2).exists()
+    Image.new("RGB", (3, 3), "blue").save(trigger)
+    assert "attack.trigger was" in run_toy(out, attack__trigger=trigger, code=4)
+
+
+def test_a_crashing_defense_fails_the_experiment_and_admission_shows_its_hand(tmp_path, monkeypatch):
+    monkeypatch.setattr(Krum, "aggregate", lambda self, round: 1 / 0)
+    assert "ZeroDivisionError" in run_toy(tmp_path / "crash", defense="krum", code=1)
+    assert not RunFolder(tmp_path / "crash").records()
+    scaled = toy_arguments(tmp_path / "scaled", launcher="inline", defense="fedavg", attack__scale=100)
+    assert "admission shrank 2 malicious" in fssl("run", *scaled)
 
 
 def test_rates_count_only_what_the_defense_judged():

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fssl_common.settings import nest
 from fssl_lab.display import Display
+from fssl_lab.inputs import with_values
 from fssl_lab.runner import run_experiment
 from fssl_lab.sweeps.grid import LABEL_JOINER, SWEEPS, expand, read_sweep
 from fssl_lab.sweeps.results import plan_work
@@ -57,11 +57,10 @@ def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, sta
         },
         **{"monitor.bank": 40, "monitor.test": 8, "device": "cpu"},
     }
-    runs = expand(read_sweep(name, {}), nest(toy | {"model.encoder": "small-cnn"}))
+    runs = expand(read_sweep(name, {}), {})
     for number, run in enumerate(runs if long else runs[-1:]):
-        summary = run_experiment(
-            plan_work(run.experiment, stand_in).runnable, tmp_path / str(number), Display(quiet=True)
-        )
+        small = with_values(run.experiment, toy | {"model.encoder": "small-cnn"})
+        summary = run_experiment(plan_work(small, stand_in).runnable, tmp_path / str(number), Display(quiet=True))
         assert summary["rounds"] == 1 and summary["uploads"]["honest"]["refused"] == 0
 
 
@@ -95,6 +94,16 @@ def test_a_sweep_goes_on_past_a_failed_run(arguments, tmp_path):
     assert len(list(tmp_path.glob("out/results/*.json"))) == 1
     (tmp_path / "grid.toml").write_text('axes = { "attack.lamda1" = [1] }')
     assert "Did you mean 'attack.lambda1'" in fssl(*arguments("out"), code=2)
+
+
+def test_a_table_can_be_run_in_pieces_but_not_mislabelled(arguments, tmp_path):
+    for piece in ("krum", "fedavg"):
+        fssl(*arguments("out"), "--only", piece, "--seed", 0)
+    headings, cells = Path(fssl("report", tmp_path / "out").strip()).with_name("grid.csv").read_text().splitlines()
+    assert headings.index("fedavg") < headings.index("krum") and "no result" not in cells
+    assert "varies defense" in fssl(*arguments("out"), "--set", "defense.name=median", code=2)
+    assert "--seed" in fssl(*arguments("out"), "--set", "seed=3", code=2)
+    assert "Did you mean 'cifar10'" in fssl(*arguments("out"), "--data", "cifar-10=.", code=2)
 
 
 CLUSTER = """

@@ -73,7 +73,7 @@ def test_exactly_two_thirds_is_no_quorum_and_the_round_keeps_its_uploads():
     world = World("abcdef")
     world.upload("abcd")
     assert not world.wait(1000)
-    assert world.coordinator.waiting_for() == "e, f (4 uploads in, 5 needed)"
+    assert world.coordinator.waiting_for() == "e, f (uploads: 4 in, 5 needed)"
     assert sorted(world.upload("e").admitted) == list("abcde")
 
 
@@ -93,6 +93,17 @@ def test_only_absent_clients_are_replaced_and_the_newcomer_gets_its_full_time():
     assert world.selected[:2] == "ab" and newcomer in "de"
     assert not world.upload("b") and not world.wait(20)
     assert world.upload(newcomer).missing() == ["c"]
+
+
+def test_a_replaced_client_comes_back_when_its_replacement_leaves():
+    world = World("abc")
+    world.upload("ab")
+    world.members.leave("c", TOKEN)
+    world.join("d")
+    assert world.selected == "abd"
+    world.members.leave("d", TOKEN)
+    world.join("c")
+    assert world.upload("c").missing() == ["d"]
 
 
 def test_a_heartbeat_alone_does_not_block_the_run_for_ever():

@@ -69,7 +69,7 @@ def bad_header(draw, puppet, number, model):
 
 def bad_bytes(draw, puppet, number, model):
     at, junk = (
-        draw(st.integers(0, 4000) | st.integers(0, len(model))),
+        draw(st.integers(0, 4000) | st.integers(0, 10**6)),
         draw(st.binary(min_size=1, max_size=40)),
     )
     content = model[:at] + junk + model[at + draw(st.sampled_from([0, len(junk), len(model)])) :]

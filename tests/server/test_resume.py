@@ -97,6 +97,26 @@ def test_a_torn_line_is_dropped_and_a_damaged_model_is_named(parties):
     assert len(run_rounds(parties, 3).records()) == 3
 
 
+@pytest.mark.parametrize("lines", [0, 1, 2])
+def test_a_shortened_log_costs_no_model(parties, lines):
+    folder = run_rounds(parties, 3)
+    whole = folder.log.read_text()
+    folder.log.write_text("".join(whole.splitlines(keepends=True)[:lines]))
+    assert "there is a model of round 3" in parties.server(defense="fedavg", ready=False).ends(4)
+    folder.log.write_text(whole.strip())
+    assert len(run_rounds(parties, 4).records()) == 4 and folder.log.read_text().startswith(whole)
+
+
+def test_a_site_that_missed_the_end_still_gets_its_encoder(parties, tmp_path):
+    (tmp_path / "run").mkdir(0o755)
+    folder = run_rounds(parties, 1)
+    server = parties.server(defense="fedavg", rounds=1, absent_after=0.2)
+    time.sleep(0.5)
+    parties.client(server.address, "late", "--out", tmp_path / "encoder").ends()
+    assert (tmp_path / "encoder").exists()
+    assert not any(path.stat().st_mode & 0o077 for path in (folder.log, folder.newest_model, folder.incoming))
+
+
 def test_other_settings_are_never_taken_in_silence(parties):
     folder = run_rounds(parties, 1)
     refusal = parties.server(defense="krum", ready=False).ends(4)
@@ -125,6 +145,7 @@ def test_earlier_models_are_bounded_and_a_rollback_keeps_what_it_undoes(parties)
     (aside,) = folder.path.glob("rolled-back-*")
     assert len(list(aside.glob("models/*"))) == len((aside / "rounds.jsonl").read_text().splitlines()) == 2
     assert history(run_rounds(parties, 5)) == before
+    assert run_rounds(parties, 6).kept_models() == [0, 4, 5, 6]  # The setting is remembered.
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -136,4 +157,4 @@ def test_signals_stop_both_sides_cleanly(parties, number):
     client.ends(130)
     wait_until(lambda: "site left" in server.log)
     os.kill(server.process.pid, number)
-    assert "the same command resumes" in server.ends()
+    assert "The same command resumes" in server.ends()

@@ -55,6 +55,7 @@ def test_strangers_get_nothing(parties, server, certs, tmp_path):
         }
     assert code_of(parties.puppet(server.address, "operator", certs / "operator").join) == "PERMISSION_DENIED"
 
+    assert "Did you mean 'north'" in fssl("certs", "bar", "nroth", "--dir", certs, code=2)
     fssl("certs", "bar", "north", "--dir", certs)
     wait_until(lambda: code_of(north.status) != "OK")
     assert set(everything(north, task, model)) == {"PERMISSION_DENIED"}

@@ -15,6 +15,7 @@ from fssl_common.errors import DataError, unknown_name
 Indices = NDArray[np.int64]
 UNLABELLED = -1
 MAX_LOADED_BYTES = 16 << 30
+MAX_NAMED_FILES = 20
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,16 @@ class Split:
                 "that one party holds in memory. Use fewer images, or a smaller model.image_size."
             )
         images = np.empty((len(indices), 3, size, size), np.uint8)
+        corrupt: list[str] = []
         for row, index in enumerate(indices):
-            images[row] = to_pixels(self.picture(int(index)), size)
+            try:
+                images[row] = to_pixels(self.picture(int(index)), size)
+            except DataError as error:
+                corrupt.append(str(error))
+                if len(corrupt) == MAX_NAMED_FILES:
+                    break
+        if corrupt:
+            raise DataError("\n".join(corrupt))
         return Examples(torch.from_numpy(images), torch.from_numpy(self.labels[indices]))
 
     def subset(self, indices: Indices) -> "Split":

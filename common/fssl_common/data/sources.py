@@ -10,13 +10,18 @@ from fssl_common.errors import DataError
 from fssl_common.plan import DATA_SET_NAMES
 
 
+def existing_path(source: str) -> Path:
+    path = Path(source).expanduser()
+    if not source or not path.exists():
+        raise DataError(f"{source!r} is no file or folder, nor one of: {', '.join(DATA_SET_NAMES)}.")
+    return path
+
+
 def open_data(source: str) -> DataSet:
     """A name, a folder of pictures, a folder with train.npz and test.npz, or one .npz file."""
     if source in DATA_SET_NAMES:
         return open_named(source)
-    path = Path(source).expanduser()
-    if not source or not path.exists():
-        raise DataError(f"{source!r} is no file or folder, nor one of: {', '.join(DATA_SET_NAMES)}.")
+    path = existing_path(source)
     if path.is_file():
         return open_npz(path)
     if (path / "train.npz").is_file():

@@ -109,4 +109,6 @@ def bar(names: tuple[str, ...], root: Path, lift: bool) -> None:
 
     if "server" in names:
         raise SettingsError("Barring the name `server` would fail the server's own health checks.")
-    click.echo(f"Updated {set_barred(root, names, not lift)}. A server that uses this file needs no restart.")
+    file = set_barred(root, names, not lift)
+    click.echo(f"{file} bars: {', '.join(file.read_text().split()) or 'nobody'}. The server needs no restart.")
+    click.echo("`fssl status` shows whether a client is still present.")
