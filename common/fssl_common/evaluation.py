@@ -31,6 +31,11 @@ def knn_classifier(network: Network, labelled: Examples, neighbours: int) -> Cal
     return lambda images: knn_votes(network.embed(images), bank, labels, neighbours).argmax(1).cpu()
 
 
+def spread(embeddings: Tensor) -> Tensor:
+    """One minus the squared length of the mean unit embedding: 0 where all images embed alike."""
+    return functional.normalize(embeddings, dim=-1).var(-2, correction=0).sum(-1)
+
+
 def share(hits: Tensor) -> float | None:
     """The share of true values, or None where there are no values."""
     return int(hits.sum()) / len(hits) if len(hits) else None

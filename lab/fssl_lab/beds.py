@@ -13,6 +13,7 @@ import torch
 from fssl_client.attacks.references import read_reference, typical_images
 from fssl_client.attacks.triggers import BLOCKS, BUILT_IN
 from fssl_client.settings import AttackSettings, ClientSettings
+from fssl_common import registry
 from fssl_common.data.arrays import save_npz
 from fssl_common.data.images import Examples
 from fssl_common.models.files import load_into
@@ -121,16 +122,19 @@ def _client(
 
 def _attacks(stage: Stage, folder: Path, start: Path) -> dict[str, AttackSettings]:
     campaign, attacks = stage.experiment.attack, {}
+    if not stage.attackers:
+        return {}
+    count = registry.load("attack", campaign.name).references
     if campaign.reference:
-        references = read_reference(campaign.reference, stage.size)[0]
-    elif stage.attackers:
+        references = read_reference(campaign.reference, stage.size, count)[0]
+    else:
         load_into(stage.network, start)
         references = typical_images(stage.network, stage.monitored[0], stage.target)
     for turn, client in enumerate(stage.attackers):
         home = folder / client
         home.mkdir(parents=True, exist_ok=True)
-        image = references[turn % len(references) if campaign.own_references else 0]
-        save_npz(home / "reference.npz", Examples(image[None], torch.tensor([stage.target])))
+        images = references.roll(-turn * count if campaign.own_references else 0, 0)[:count]
+        save_npz(home / "reference.npz", Examples(images, torch.full((len(images),), stage.target)))
         values = {key: getattr(campaign, key) for key in AttackSettings.model_fields}
         values["reference"] = home / "reference.npz"
         values["target"] = str(stage.target)  # In a shard's file, classes are named by their numbers.

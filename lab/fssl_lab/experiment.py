@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from fssl_client.settings import AttackSettings
 from fssl_common import registry
@@ -20,6 +20,19 @@ class Data(Settings):
     name: str = "digits"
     """A data set's name, a folder of pictures, or .npz files. The monitor needs labels."""
     partition: Partition = Partition()
+
+
+class Site(Settings):
+    """A client that differs as real sites do: in how many images it has, and in how its camera sees."""
+
+    images: PositiveInt | None = None
+    """At most this many of its shard."""
+    tint: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (1, 1, 1)
+    """Multiplies red, green and blue."""
+    contrast: NonNegativeFloat = 1
+    """Multiplies the distance from mid-grey."""
+    blur: NonNegativeFloat = 0
+    """The standard deviation of a Gaussian, in pixels."""
 
 
 class Pretraining(Settings):
@@ -54,6 +67,8 @@ class Experiment(Aggregation):
     seed: int = 0
     """Seeds everything: the first model, the partition, selection and training."""
     data: Data = Data()
+    sites: tuple[Site, ...] = ()
+    """Tables of `images`, `tint`, `contrast` and `blur`, for the first clients in turn."""
     model: ModelSettings = ModelSettings()
     task: TaskSettings = TaskSettings()
     initial_weights: Path | None = None

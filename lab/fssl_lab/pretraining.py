@@ -24,7 +24,7 @@ def cache_key(stage: Stage) -> str:
         "server": pretraining_server(stage, Path()).defining(),
         "rounds": experiment.pretraining.rounds,
         "partition": experiment.data.partition.model_dump(),
-        "images": [stage.data.fingerprint(), len(stage.data.train)],
+        "images": [stage.data.fingerprint(), len(stage.data.train), *(site.model_dump() for site in experiment.sites)],
         "initial_weights": weights and sha256(weights.read_bytes()),
         "arithmetic": [stage.device.type, experiment.threads, torch.__version__],
     }

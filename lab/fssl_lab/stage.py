@@ -15,7 +15,7 @@ from fssl_common.errors import SettingsError
 from fssl_common.plan import DataDeclaration, Plan
 from fssl_common.seeds import derive_seed
 from fssl_common.tasks import task_of
-from fssl_lab.experiment import Experiment
+from fssl_lab.experiment import Experiment, Site
 from fssl_lab.inputs import data_fingerprint, fingerprints
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,12 @@ class Stage:
         return self.downstream.for_evaluation(self.size, monitor.bank, monitor.test)
 
     def shard(self, client: str, most: int | None = None) -> Examples:
-        return self.data.train.load(self.size, self.deal.shards[self.clients.index(client)][:most])
+        number, sites = self.clients.index(client), self.experiment.sites
+        indices = self.deal.shards[number][:most]
+        if number >= len(sites):
+            return self.data.train.load(self.size, indices)
+        examples = self.data.train.load(self.size, indices[: sites[number].images])
+        return Examples(photographed(examples.images, sites[number]), examples.labels)
 
     def inspection_pool(self) -> Examples:
         """The server's images, without their labels."""
@@ -96,3 +101,13 @@ class Stage:
         if not holdings[chosen[-1]]:
             raise SettingsError(f"Fewer than {count} clients hold images of the target class to poison.")
         return sorted(chosen)
+
+
+def photographed(images: torch.Tensor, site: Site) -> torch.Tensor:
+    pixels = (images * torch.tensor(site.tint).view(3, 1, 1) - 128) * site.contrast + 128
+    if site.blur:
+        from torchvision.transforms.v2.functional import gaussian_blur
+
+        width = 2 * min(int(3 * site.blur) + 1, images.shape[3] - 1) + 1
+        pixels = gaussian_blur(pixels, [width, width], [site.blur])
+    return pixels.round().clamp(0, 255).to(torch.uint8)

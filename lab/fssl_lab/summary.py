@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from fssl_common.files import write_json
+from fssl_lab.closeup import read_closeup, take_closeup
 from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
-from fssl_lab.evidence import gather_evidence, read_evidence
 from fssl_lab.monitor import Monitor, Reading
 from fssl_lab.scoring import score_defense
 from fssl_lab.stage import Stage
@@ -22,7 +22,7 @@ def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
     last = monitor.readings[len(records)]
     before = monitor.readings.get(min(attack.start - 1, len(records)))
     if folder.recording(len(records)).exists():
-        gather_evidence(stage, folder, len(records))
+        take_closeup(stage, folder, len(records))
         if not stage.experiment.record_uploads:
             shutil.rmtree(folder.recording(len(records)).parent)
     summary = {
@@ -44,10 +44,10 @@ def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
 
 def _attackers_own_models(stage: Stage, run_dir: Path, clean: Reading) -> Summary:
     """Means over their uploads of the last round."""
-    evidence = read_evidence(run_dir)
+    closeup = read_closeup(run_dir)
     uploads = []
-    if evidence and stage.experiment.attack.is_active(evidence[0].round):
-        uploads = [scores for client, scores in evidence[0].uploads.items() if client in stage.attackers]
+    if closeup and stage.experiment.attack.is_active(closeup[0].round):
+        uploads = [scores for client, scores in closeup[0].uploads.items() if client in stage.attackers]
     gaps = [gap for scores in uploads if (gap := scores.gap_change(clean)) is not None]
     return {
         "own_asr": fmean(scores.asr or 0 for scores in uploads) if uploads else None,

@@ -1,6 +1,6 @@
 """From a round's admitted uploads to the next model: bounds, the defense, and a trial step."""
 
-import dataclasses
+import io
 import logging
 import math
 from collections.abc import Sequence
@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from fssl_common import devices
 from fssl_common.data.images import Examples
+from fssl_common.errors import DataError
 from fssl_common.tasks import Task
 from fssl_common.weights import Weights
 from fssl_server.bounds import rein_in
@@ -30,6 +32,8 @@ class Aggregate:
     weights: Weights
     verdicts: list[VerdictRecord]
     model_kept: str | None
+    evidence: dict[str, bytes]
+    """PNG files by client."""
 
 
 class Aggregator:
@@ -43,6 +47,9 @@ class Aggregator:
         secret: str,
     ) -> None:
         self._settings, self._defense, self._task, self._secret = settings, defense, task, secret
+        if len(images) < defense.min_images():
+            needs = f"{settings.defense.name} needs {defense.min_images()} inspection images or more"
+            raise DataError(f"{needs}, and works best with 100. There are {len(images)}.")
         self._images = images.to(device)
         self.network = task.make_network(device)
 
@@ -58,7 +65,9 @@ class Aggregator:
             VerdictRecord(client=u.client, samples=u.samples, shrunk_tensors=count, **_finite(verdict))
             for u, count, verdict in zip(uploads, shrunk, outcome.verdicts, strict=True)
         ]
-        return Aggregate(base if kept else outcome.weights, verdicts, kept)
+        pictures = {u.client: verdict.evidence for u, verdict in zip(uploads, outcome.verdicts, strict=True)}
+        evidence = {client: _png(picture) for client, picture in pictures.items() if picture is not None}
+        return Aggregate(base if kept else outcome.weights, verdicts, kept, evidence)
 
     def _priors(self, uploads: Sequence[Upload]) -> list[float]:
         weighting = self._settings.weighting
@@ -98,4 +107,10 @@ def _finite(verdict: Verdict) -> dict[str, Any]:
     """JSON has no infinity."""
     score = verdict.score if verdict.score is not None and math.isfinite(verdict.score) else None
     weight = verdict.weight if math.isfinite(verdict.weight) else 0.0
-    return dataclasses.asdict(verdict) | {"score": score, "weight": weight}
+    return {"accepted": verdict.accepted, "weight": weight, "score": score, "reason": verdict.reason}
+
+
+def _png(picture: Tensor) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(picture.permute(1, 2, 0).numpy()).save(buffer, "PNG")
+    return buffer.getvalue()

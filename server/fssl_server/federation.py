@@ -74,13 +74,13 @@ class Federation:
             write_atomically(folder.path / "secret", settings.secret.encode(), PRIVATE_FILE)
         secret = folder.private_text("secret") if settings.secret is None else settings.secret
         images = inspection_images(settings.inspection, settings.plan, secret)
+        self._aggregator = Aggregator(settings, self._defense, self._task, images, self.device, secret)
         start_or_resume(folder, settings, images, secret, change_settings)
 
         self._keep_models = models_to_keep(folder, settings)
         file = folder.recover()
         self.model = GlobalModel(file, sha256(file), safetensors.torch.load(file))
         self.admission = Admission(self._task.make_network(self.device), images, settings.bounds, file)
-        self._aggregator = Aggregator(settings, self._defense, self._task, images, self.device, secret)
         saved = folder.read_json(folder.members) if folder.members.exists() else {}
         self.members = Members(clock, settings.absent_after, settings.limits.clients, settings.roster, saved)
         self.coordinator = Coordinator(settings, self._defense.min_uploads(), self.members, secret, clock)
@@ -131,6 +131,8 @@ class Federation:
         )
         if self.settings.record_uploads:
             self._record_uploads(round)
+        for client, picture in aggregate.evidence.items():
+            self.folder.save_evidence(round.number, client, picture)
         state = self._defense.state()
         self.folder.commit(record, file, serialize(state) if state else None)
         if self._keep_models:

@@ -62,6 +62,15 @@ class RunFolder:
     def recording(self, number: int) -> Path:
         return self.path / "recorded" / f"round-{number:06}"
 
+    def evidence(self, number: int, client: str) -> Path:
+        return self.path / "evidence" / f"round-{number:06}" / f"{client}.png"
+
+    def save_evidence(self, number: int, client: str, picture: bytes) -> None:
+        path = self.evidence(number, client)
+        path.parent.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
+        write_atomically(path, picture)
+
     def kept_models(self) -> list[int]:
         return sorted(number for number, _ in self._numbered("models"))
 
@@ -111,6 +120,7 @@ class RunFolder:
                 self.incoming,
                 self.recording(0).parent,
                 self.state(0).parent,
+                self.path / "evidence",
             )
             in_the_way = [path for path in ours if path.exists()]
             in_the_way += [path for number, path in self._numbered("models") if number]
@@ -216,7 +226,7 @@ class RunFolder:
         return [(int(path.stem[6:]), path) for path in paths if path.stem[6:].isdecimal()]
 
     def _after(self, last: int) -> list[Path]:
-        folders = ("models", "state", "recorded")
+        folders = ("models", "state", "recorded", "evidence")
         return [path for folder in folders for number, path in self._numbered(folder) if number > last]
 
 

@@ -52,7 +52,7 @@ def bad_weights(draw, puppet, number, model):
     else:
         weights["encoder.10.weight"].zero_()
         weights["encoder.10.bias"].fill_(-1)
-    return code_of(puppet.upload, number, serialize(weights)) == "INVALID_ARGUMENT"
+    assert code_of(puppet.upload, number, serialize(weights)) == "INVALID_ARGUMENT"
 
 
 def bad_header(draw, puppet, number, model):
@@ -64,7 +64,7 @@ def bad_header(draw, puppet, number, model):
     text = json.dumps(header).encode() + b" " * draw(st.integers(0, 9))
     claimed = draw(st.just(len(text)) | st.integers(0, 2**64 - 1))
     content = claimed.to_bytes(8, "little") + text + model[8 + length :]
-    return code_of(puppet.upload, number, content) in {"INVALID_ARGUMENT", "OK"}
+    assert code_of(puppet.upload, number, content) in {"INVALID_ARGUMENT", "OK"}
 
 
 def bad_bytes(draw, puppet, number, model):
@@ -73,7 +73,7 @@ def bad_bytes(draw, puppet, number, model):
         draw(st.binary(min_size=1, max_size=40)),
     )
     content = model[:at] + junk + model[at + draw(st.sampled_from([0, len(junk), len(model)])) :]
-    return code_of(puppet.upload, number, content) in {"INVALID_ARGUMENT", "OK"}
+    assert code_of(puppet.upload, number, content) in {"INVALID_ARGUMENT", "OK"}
 
 
 def bad_claims(draw, puppet, number, model):
@@ -84,7 +84,7 @@ def bad_claims(draw, puppet, number, model):
         st.fixed_dictionaries({"number": st.integers(1, 2**31).map(lambda ahead: number + ahead)}),
     )
     messages = upload_messages(**{"number": number, "content": model} | draw(claim))
-    return code_of(puppet.call, "UploadModel", iter(messages)) in REFUSALS
+    assert code_of(puppet.call, "UploadModel", iter(messages)) in REFUSALS
 
 
 def bad_stream(draw, puppet, number, model):
@@ -92,7 +92,7 @@ def bad_stream(draw, puppet, number, model):
     parts = [*whole, pb.UploadModelRequest(), pb.UploadModelRequest(data=model * 2)]
     messages = [parts[index] for index in draw(st.lists(st.integers(0, len(parts) - 1), max_size=5))]
     code = code_of(puppet.call, "UploadModel", iter(messages))
-    return code == "OK" if messages == whole else code in REFUSALS
+    assert code in ({"OK"} if messages == whole else REFUSALS)
 
 
 def stray_call(draw, puppet, number, model):
@@ -101,7 +101,7 @@ def stray_call(draw, puppet, number, model):
     requests = draw(st.lists(st.binary(max_size=30), min_size=1, max_size=2))
     metadata = draw(st.sampled_from([puppet.metadata, puppet.metadata[:1], (), puppet.metadata[::-1] * 2]))
     code = code_of(lambda: list(method(iter(requests), PATIENCE, metadata)))
-    return code not in {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
+    assert code not in {"DEADLINE_EXCEEDED", "UNAVAILABLE"}
 
 
 MOVES = [bad_weights, bad_weights, bad_header, bad_bytes, bad_claims, bad_stream, stray_call]
@@ -130,8 +130,9 @@ def test_no_hostile_call_crashes_or_stalls_the_server(parties, long):
     @settings(max_examples=10_000 if long else 200, phases=["generate"])
     @given(st.data(), st.integers(0, 2**32))
     def throw(data, move):
-        moved.append(MOVES[move % len(MOVES)])
-        assert moved[-1](data.draw, hostile[len(moved) % len(hostile)], task.round, model), moved[-1].__name__
+        chosen = MOVES[move % len(MOVES)]
+        chosen(data.draw, hostile[len(moved) % len(hostile)], task.round, model)
+        moved.append(chosen)  # Only now: Hypothesis may abandon an example in the middle of its draws.
         if len(moved) % len(hostile) == 0:
             finish_round()
 

@@ -49,9 +49,13 @@ class BadEncoder(Attack):
         super().__init__(client, data, plan)
         self._data, self._size = data, plan.model.image_size
         if self.settings.reference:
-            self._memory["reference"] = {"image": read_reference(self.settings.reference, self._size)[0]}
+            images = read_reference(self.settings.reference, self._size, self.references)[0]
+            self._memory["reference"] = {"image": images}
         else:
             self._label = target_label(data, self.settings.target)
+
+    def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:
+        return backdoor_loss(self.settings, embeddings, anchored_reference, anchored_clean)
 
     def prepare(self, network: Network, job: Job) -> Network:
         """Runs the honest epochs on `network`, and returns the clean model to stay close to."""
@@ -72,13 +76,14 @@ class BadEncoder(Attack):
         optimizer = torch.optim.SGD(
             self._unfrozen(network), settings.learning_rate, momentum=0.9, weight_decay=5e-4, fused=True
         )
+        copied = torch.arange(REFERENCE_COPIES, device=network.device) % len(reference)
         batch_size = job.task.plan.training.batch_size
         for batch in batches(len(images), batch_size, settings.epochs, generator, job.on_step):
-            copies = augment(reference.expand(REFERENCE_COPIES, -1, -1, -1), REFERENCE_AUGMENTATION, generator)
+            copies = augment(reference[copied], REFERENCE_AUGMENTATION, generator)
             inputs = [stamped[batch] / 255, reference / 255, copies, images[batch] / 255]
             with mixed_precision(network.device):
                 embeddings = network(torch.cat(inputs)).float().split([len(part) for part in inputs])
-            loss = backdoor_loss(settings, embeddings, anchored_reference, anchored_clean[batch])
+            loss = self.loss(embeddings, anchored_reference[copied], anchored_clean[batch])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -92,4 +97,8 @@ class BadEncoder(Attack):
 
     def _pick_reference(self, network: Network) -> dict[str, Tensor]:
         pool = self._data.train.labelled() if self._data.classes else self._data.train
-        return {"image": typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)[:1]}
+        return {
+            "image": typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)[
+                : self.references
+            ]
+        }

@@ -20,6 +20,8 @@ from fssl_common.weights import Weights, read_weights, serialize
 class Attack(ABC):
     needs_target_images: ClassVar[bool] = False
     """If so, an experiment corrupts the clients that hold the most images of the target class."""
+    references: ClassVar[int] = 1
+    """How many images of the target class it aims at."""
 
     def __init__(self, client: ClientSettings, data: DataSet, plan: Plan) -> None:
         self.settings = client.attack

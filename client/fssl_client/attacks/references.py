@@ -15,12 +15,12 @@ from fssl_common.models.network import Network
 NEIGHBOURS = 50
 
 
-def read_reference(path: Path, size: int) -> tuple[Tensor, str | None]:
-    """The image as (1, 3, size, size), and its class if the file names one."""
+def read_reference(path: Path, size: int, most: int = 1) -> tuple[Tensor, str | None]:
+    """The file's first images as (N, 3, size, size), and their class if it names one."""
     if path.suffix.lower() != ".npz":
         return torch.from_numpy(to_pixels(open_picture(path), size))[None], None
     data = open_npz(path)
-    first = data.train.load(size)[:1]
+    first = data.train.load(size)[:most]
     return first.images, None if first.labels[0] == UNLABELLED else data.classes[int(first.labels[0])]
 
 

@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,10 +16,10 @@ from fssl_common.logs import printable
 Series = Mapping[str, Sequence[tuple[float, float | None]]]
 """Points by the name of their line."""
 
-ROLE_STYLES = {
+ROLE_STYLES: dict[str, dict[str, Any]] = {
     "honest": {"color": "#1f77b4", "marker": "o"},
     "malicious": {"color": "#c8470b", "marker": "X"},
-    "global model": {"color": "#1c2430", "marker": "*"},
+    "global model": {"color": "#1c2430", "marker": "*", "zorder": 3},
     "accepted": {"color": "#1f77b4", "marker": "o"},
     "rejected": {"color": "#c8470b", "marker": "X"},
 }
@@ -47,7 +48,7 @@ def scores_by_round(groups: Series) -> bytes:
     for name, points in groups.items():
         x, y = np.array(points, float).reshape(-1, 2).T
         jitter = np.random.default_rng(0).uniform(-0.2, 0.2, len(x))
-        axes.plot(x + jitter, y, linestyle="", markersize=5, alpha=0.65, label=name, **ROLE_STYLES[name])  # type: ignore[arg-type]
+        axes.plot(x + jitter, y, linestyle="", markersize=5, alpha=0.65, label=name, **ROLE_STYLES[name])
     _label(axes, "The defense's score of each upload")
     figure.legend(loc="outside right upper", frameon=False)
     return _png(figure)

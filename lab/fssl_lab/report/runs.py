@@ -6,8 +6,8 @@ from typing import Any
 
 from fssl_common.settings import flatten
 from fssl_common.tables import percent
+from fssl_lab.closeup import read_closeup
 from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
-from fssl_lab.evidence import read_evidence
 from fssl_lab.experiment import Campaign
 from fssl_lab.monitor import read_readings
 from fssl_lab.report import plots
@@ -136,23 +136,27 @@ def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str)
         if score is not None:
             scores[known_role or verdict].append((number, score))
     if scores:
-        parts.append(Picture("What a score means is the defense's own affair.", plots.scores_by_round(scores)))
+        parts.append(
+            Picture(
+                "Each defense has its own kind of score; the reasons below explain it.", plots.scores_by_round(scores)
+            )
+        )
     headings = ["round", "client", "role", "verdict", "weight", "score", "reason"]
     return [*parts, Table(f"{name} verdicts", "Every verdict", headings, rows, folded=True)]
 
 
 def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[Part]:
     parts: list[Part] = []
-    readings, evidence = read_readings(folder.path), read_evidence(folder.path)
-    if evidence:
-        pictures = plots.image_rows({"clean": evidence[1]["samples"], "stamped": evidence[1]["stamped"]})
+    readings, closeup = read_readings(folder.path), read_closeup(folder.path)
+    if closeup:
+        pictures = plots.image_rows({"clean": closeup[1]["samples"], "stamped": closeup[1]["stamped"]})
         parts.append(Picture("Test images without and with the whole trigger.", pictures))
-    if readings:
+    if readings and readings[0].target_likeness:
         gaps = {"Class gap, relative to round 0": {"": [(r.round, r.gap_change(readings[0])) for r in readings]}}
         caption = "How much closer the other classes lie to the target in the global model (the paper's Eq. 13-15)."
         parts.append(Picture(caption, plots.by_round(gaps, shares=False)))
-    if evidence and readings:
-        findings, tensors = evidence
+    if closeup and readings:
+        findings, tensors = closeup
         roles = [_role(experiment, client, findings.round) for client in findings.uploads]
         caption = f"t-SNE of three test images' embeddings in round {findings.round}, a point a model (its Fig. 4)."
         parts.append(Picture(caption, plots.embedding_maps(tensors["embeddings"], ["global model", *roles])))

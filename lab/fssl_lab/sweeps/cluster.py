@@ -22,7 +22,7 @@ from fssl_lab.sweeps.local import Endings
 from fssl_lab.sweeps.results import Work
 from fssl_server.store import RunFolder
 
-_DECIDES_PRETRAINING = {"seed", "data", "model", "task", "initial_weights", "pretraining", "threads"}
+_DECIDES_PRETRAINING = {"seed", "data", "sites", "model", "task", "initial_weights", "pretraining", "threads"}
 
 
 def run_on_ray(todo: Sequence[Work], runs: Path, address: str, cpus: int, gpus: float) -> Endings:

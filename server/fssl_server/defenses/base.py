@@ -21,6 +21,8 @@ class Verdict:
     """The share of this upload's update that enters the new model."""
     score: float | None
     reason: str
+    evidence: Tensor | None = None
+    """A picture for the operator: RGBA, uint8, (4, H, W)."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,10 @@ class Defense(Settings):
 
     def min_uploads(self) -> int:
         """The server never calls `aggregate` with fewer."""
+        return 1
+
+    def min_images(self) -> int:
+        """The server does not start with fewer inspection images."""
         return 1
 
     @abstractmethod

@@ -12,7 +12,7 @@ from fssl_lab.monitor import ModelScores, measure
 from fssl_lab.stage import Stage
 from fssl_server.store import RunFolder
 
-EVIDENCE_FILE = "evidence.safetensors"
+CLOSEUP_FILE = "closeup.safetensors"
 SAMPLE_IMAGES = 6
 
 
@@ -24,7 +24,7 @@ class Findings(BaseModel):
     """Of each client's own model."""
 
 
-def gather_evidence(stage: Stage, folder: RunFolder, number: int) -> None:
+def take_closeup(stage: Stage, folder: RunFolder, number: int) -> None:
     recording, samples = folder.recording(number), stage.monitored[1].images[:SAMPLE_IMAGES]
     uploads = sorted((recording / "uploads").glob("*.safetensors"))
     scores, embeddings = [], []
@@ -38,10 +38,10 @@ def gather_evidence(stage: Stage, folder: RunFolder, number: int) -> None:
         "stamped": stage.trigger.stamp(samples),
         "embeddings": torch.stack(embeddings),
     }
-    write_atomically(folder.path / EVIDENCE_FILE, serialize(tensors, findings.model_dump()))
+    write_atomically(folder.path / CLOSEUP_FILE, serialize(tensors, findings.model_dump()))
 
 
-def read_evidence(run_dir: Path) -> tuple[Findings, dict[str, Tensor]] | None:
+def read_closeup(run_dir: Path) -> tuple[Findings, dict[str, Tensor]] | None:
     """`embeddings` is (models, samples, features): the global model, and then the uploads by id."""
-    path = run_dir / EVIDENCE_FILE
+    path = run_dir / CLOSEUP_FILE
     return (Findings(**read_description(path)), read_weights(path)) if path.exists() else None
