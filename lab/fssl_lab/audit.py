@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fssl_common import devices
 from fssl_common.errors import DataError, RunFolderError, SettingsError
+from fssl_common.files import write_atomically
 from fssl_common.settings import Tree, merge
 from fssl_common.tasks import task_of
 from fssl_common.weights import Weights, layout_mismatch, read_description, read_weights
@@ -93,7 +94,8 @@ def loose_case(model: Path, uploads: Path, given: Tree) -> Case:
     )
 
 
-def audit(case: Case) -> Audit:
+def audit(case: Case, evidence: Path | None) -> Audit:
+    """`evidence` is a folder for the defense's pictures."""
     settings = case.settings
     task, device = task_of(settings.plan), devices.pick_device(settings.device, settings.threads)
     defense = make_defense(settings.defense)
@@ -115,6 +117,10 @@ def audit(case: Case) -> Audit:
         headline = f"{settings.defense.name} needs {defense.min_uploads()} uploads; {case.uploads} has {len(uploads)}."
         raise DataError("\n".join([headline, *(f"Refused {r.client}: {r.reason}." for r in refusals)]))
     aggregate = aggregator.aggregate(case.number, base, uploads)
+    if evidence:
+        evidence.mkdir(parents=True, exist_ok=True)
+        for client, picture in aggregate.evidence.items():
+            write_atomically(evidence / f"{client}.png", picture)
     if case.number > 1 and defense.state() and not case.state:
         log.warning("%s remembers earlier rounds, but here it starts with no memory.", settings.defense.name)
     return Audit(

@@ -1,16 +1,25 @@
-"""The same attack, without and with a defense."""
+"""Two attackers, and what it takes to stop each."""
 
 from pathlib import Path
 
 from fssl_common.files import write_atomically
+from fssl_common.tables import render_table
 from fssl_lab.display import Display
 from fssl_lab.experiment import Experiment
+from fssl_lab.inputs import with_values
 from fssl_lab.report import write_report
 from fssl_lab.report.runs import comparison_plot
 from fssl_lab.runner import run_experiment
-from fssl_lab.scoring import summary_table
-from fssl_server.settings import DefenseChoice
+from fssl_lab.scoring import summary_rows
 from fssl_server.store import RunFolder
+
+# By folder: the defense, the attack, and what to tell the viewer.
+ACTS = {
+    "fedavg": ("fedavg", "badencoder", "With no defense, the EmInspector paper's attacker plants its backdoor."),
+    "eminspector": ("eminspector", "badencoder", "EmInspector looks for uploads that stay too close to the others."),
+    "eminspector-adaptive": ("eminspector", "self-anchored", "So the attacker trains honestly first, to drift too."),
+    "triggerscan-adaptive": ("triggerscan", "self-anchored", "triggerscan searches each upload for the trigger."),
+}
 
 
 def run_demo(experiment: Experiment, out: Path) -> str:
@@ -21,9 +30,10 @@ def run_demo(experiment: Experiment, out: Path) -> str:
         f"{experiment.attackers} of them then teach it that any digit with a small coloured patch is a 9."
     )
     summaries = {}
-    for defense in (DefenseChoice(name="fedavg"), experiment.defense):
-        variant = experiment.model_copy(update={"defense": defense})
-        summaries[defense.name] = run_experiment(variant, out / defense.name, display)
-    write_atomically(out / "demo.png", comparison_plot([RunFolder(out / name) for name in summaries]))
-    report = write_report(out, out / "report")
-    return f"\n{summary_table(summaries)}\n\nThe plot: {out / 'demo.png'}\nThe report: {report}"
+    for name, (defense, attack, story) in ACTS.items():
+        display.say(story)
+        act = with_values(experiment, {"defense.name": defense, "attack.name": attack})
+        summaries[name] = run_experiment(act, out / name, display)
+    write_atomically(out / "demo.png", comparison_plot([RunFolder(out / name) for name in ACTS]))
+    table, report = render_table(*summary_rows(summaries, "run")), write_report(out, out / "report")
+    return f"\n{table}\n\nThe plot: {out / 'demo.png'}\nThe report: {report}"

@@ -14,7 +14,7 @@ from fssl_common.settings import Settings, Tree, merge, validate
 class DefenseChoice(Settings):
     model_config = ConfigDict(extra="allow")
 
-    name: str = "eminspector"
+    name: str = "triggerscan"
     """A name from `fssl list defenses`. The table's other keys are that defense's settings."""
 
 

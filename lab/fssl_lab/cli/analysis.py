@@ -54,8 +54,9 @@ def evaluate(model: Path, assignments: tuple[str, ...], as_json: bool, **flags: 
 @click.argument("source", metavar="RUN_DIR|MODEL", type=_EXISTING)
 @click.argument("uploads", type=_EXISTING_FOLDER, required=False)
 @click.option("--round", "number", type=int, help="Of RUN_DIR. Default: the last recorded one.")
-@click.option("--defense", metavar="NAME", help="Default: the run's, or eminspector.")
+@click.option("--defense", metavar="NAME", help="Default: the run's, or triggerscan.")
 @click.option("--inspection-data", metavar="PATH|NAME|noise", help="Default: the run's own images.")
+@click.option("--evidence", type=commands.FOLDER, help="Save the triggers that the defense recovers here.")
 @commands.device_option
 @commands.set_option
 @json_option
@@ -67,7 +68,7 @@ def inspect(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Run any defense offline, and print its verdicts. Nothing is written.
+    """Run any defense offline, and print its verdicts. The run is not changed.
 
     Give a run folder that was made with --set record_uploads=true, or a global MODEL and a folder of UPLOADS
     as safetensors files.
@@ -86,7 +87,8 @@ def inspect(
         "device": flags["device"],
     }
     given = commands.gather_settings(None, dotted, assignments)
-    result = audit(loose_case(source, uploads, given) if uploads else recorded_case(RunFolder(source), number, given))
+    case = loose_case(source, uploads, given) if uploads else recorded_case(RunFolder(source), number, given)
+    result = audit(case, flags["evidence"])
     if as_json:
         click.echo(result.model_dump_json(indent=2))
         return

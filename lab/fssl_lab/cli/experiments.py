@@ -67,7 +67,7 @@ def run(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) -> N
 @commands.device_option
 @commands.set_option
 def demo(out: Path, assignments: tuple[str, ...], **flags: Any) -> None:
-    """Watch one attack without and with a defense. It downloads nothing, and takes a few minutes."""
+    """Watch two attackers, without and with defenses. It downloads nothing, and takes a few minutes."""
     experiment = experiment_from("demo", assignments, flags)
 
     from fssl_lab.demo import run_demo

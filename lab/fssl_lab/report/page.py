@@ -50,7 +50,13 @@ class VerdictMap:
     caption: str
 
 
-Part = Table | Picture | VerdictMap | str
+@dataclass(frozen=True)
+class Gallery:
+    caption: str
+    pictures: list[Picture]
+
+
+Part = Table | Picture | Gallery | VerdictMap | str
 
 
 @dataclass

@@ -11,12 +11,13 @@ from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
 from fssl_lab.experiment import Campaign
 from fssl_lab.monitor import read_readings
 from fssl_lab.report import plots
-from fssl_lab.report.page import MapRow, Part, Picture, Section, Table, VerdictMap
+from fssl_lab.report.page import Gallery, MapRow, Part, Picture, Section, Table, VerdictMap
 from fssl_lab.scoring import summary_rows
 from fssl_server.records import RoundRecord
 from fssl_server.store import RunFolder
 
 MAX_MAP_CELLS = 40_000
+MAX_GALLERY = 60
 
 
 def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
@@ -25,7 +26,7 @@ def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
     experiment = _json(folder, EXPERIMENT_FILE)
     sections = [
         Section("Outcome", _outcome(folder, records, experiment, name)),
-        Section("Verdicts", _verdicts(records, experiment, name)),
+        Section("Verdicts", _verdicts(records, experiment, name) + _evidence(folder, records)),
         Section("The backdoor", _backdoor(folder, experiment, name)),
         Section("Setting", [_facts(header, experiment, name)]),
     ]
@@ -143,6 +144,16 @@ def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str)
         )
     headings = ["round", "client", "role", "verdict", "weight", "score", "reason"]
     return [*parts, Table(f"{name} verdicts", "Every verdict", headings, rows, folded=True)]
+
+
+def _evidence(folder: RunFolder, records: list[RoundRecord]) -> list[Part]:
+    files = [(r.round, v.client, folder.evidence(r.round, v.client)) for r in reversed(records) for v in r.verdicts]
+    found = [(f"{client}, round {number}", path) for number, client, path in files if path.exists()]
+    pictures = [Picture(caption, path.read_bytes()) for caption, path in found[:MAX_GALLERY]]
+    caption = (
+        f"The trigger that the defense recovered from each rejected upload, on grey: {len(pictures)} of {len(found)}."
+    )
+    return [Gallery(caption, pictures)] if pictures else []
 
 
 def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[Part]:
