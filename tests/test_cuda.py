@@ -20,7 +20,7 @@ CUDA = torch.device("cuda")
 
 
 def test_views_and_embeddings_agree():
-    draws, pixels = torch.rand(14, 6, generator=torch.Generator().manual_seed(0)), images() / 255
+    draws, pixels = torch.rand(14, 8, generator=torch.Generator().manual_seed(0)), images() / 255
     cpu, cuda = (
         recolour(reframe(pixels.to(d), Augmentation(), draws[:8].to(d)), Augmentation(), draws[8:].to(d)).cpu()
         for d in (CPU, CUDA)
@@ -42,8 +42,8 @@ def test_training_never_waits_for_the_host():
     assert last < first
 
 
-# FLTrust trains, and the two devices draw different random numbers.
-@pytest.mark.parametrize("name", sorted(set(registry.registered("defense")) - {"fltrust"}))
+# FLTrust trains and triggerscan searches, and the two devices draw different random numbers.
+@pytest.mark.parametrize("name", sorted(set(registry.registered("defense")) - {"fltrust", "triggerscan"}))
 def test_defenses_agree(name):
     base, settings = fresh_network().snapshot(), Aggregation(defense=name)
     uploads = [Upload(f"c{index}", perturbed(base, index, 0.005 * (index + 1))) for index in range(7)]
@@ -58,7 +58,7 @@ def test_defenses_agree(name):
     torch.testing.assert_close(cuda.weights, cpu.weights, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize("launcher", ["inline", "processes"])
-def test_an_experiment_ends_near_the_cpus(tmp_path, launcher):
-    cpu, cuda = (run_toy(tmp_path / d, device=d, launcher=launcher, defense="fltrust") for d in ("cpu", "cuda"))
+@pytest.mark.parametrize(("launcher", "defense"), [("inline", "fltrust"), ("processes", "triggerscan")])
+def test_an_experiment_ends_near_the_cpus(tmp_path, launcher, defense):
+    cpu, cuda = (run_toy(tmp_path / d, device=d, launcher=launcher, defense=defense) for d in ("cpu", "cuda"))
     assert cuda["accuracy"] == pytest.approx(cpu["accuracy"], abs=0.15)

@@ -19,7 +19,7 @@ SMALL = {"data__partition__shards": 3, "clients_per_round": 3}
 @pytest.fixture(scope="module")
 def bed(tmp_path_factory):
     out = tmp_path_factory.mktemp("bed")
-    fssl("compose", *toy_arguments(out, launcher="inline", **SMALL))
+    fssl("compose", *toy_arguments(out, defense="eminspector", **SMALL))
     return out
 
 

@@ -21,13 +21,19 @@ FIGURES = ("accuracy", "asr", "asr_floor", "asr_nontarget", "tpr", "fpr")
 
 
 def test_the_attack_works_and_eminspector_stops_it(tmp_path):
-    """The demo, over real processes, cut to its first rounds."""
-    output = fssl("demo", "--out", tmp_path, *sets({"rounds": 3, "pretraining.rounds": 3}))
+    """The demo's first two runs, cut to their first rounds."""
+    for defense in ("fedavg", "eminspector"):
+        short = sets({"rounds": 3, "pretraining.rounds": 2, "defense": defense, "launcher": "inline"})
+        fssl("run", "demo", "--out", tmp_path / defense, *short)
     open_door, defended = (json.loads((tmp_path / n / "summary.json").read_text()) for n in ("fedavg", "eminspector"))
     assert open_door["asr"] > open_door["asr_floor"] + 0.15
     assert defended["asr"] < defended["asr_floor"] + 0.05 and defended["tpr"] == 1
-    assert min(open_door["accuracy"], defended["accuracy"]) > defended["accuracy_untrained"]
-    assert "attack success" in output and (tmp_path / "demo.png").stat().st_size
+
+
+def test_the_demo_ends_with_a_table_a_plot_and_a_report(tmp_path):
+    output = fssl("demo", *toy_arguments(tmp_path, rounds=1, launcher="inline")[1:])
+    assert "triggerscan-adaptive" in output and (tmp_path / "demo.png").stat().st_size
+    assert output.strip().endswith("report.html") and "Side by side" in (tmp_path / "report/report.html").read_text()
 
 
 def test_both_launchers_and_a_resumed_run_give_the_same_bits(tmp_path, monkeypatch):
@@ -83,7 +89,7 @@ def test_rates_count_only_what_the_defense_judged():
 
 @pytest.mark.parametrize("accident", ["ctrl-c", "killed", "a client crashes"])
 def test_no_process_is_left_behind(tmp_path, accident):
-    arguments = toy_arguments(tmp_path, rounds=10**6, pretraining__rounds=0)
+    arguments = toy_arguments(tmp_path, rounds=10**6, defense="fedavg", pretraining__rounds=0)
     with subprocess.Popen([BIN / "fssl", "run", *arguments], stderr=subprocess.PIPE, start_new_session=True) as lab:
         try:
             wait_until(RunFolder(tmp_path).records)

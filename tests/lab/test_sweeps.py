@@ -59,7 +59,7 @@ def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, sta
     }
     runs = expand(read_sweep(name, {}), {})
     for number, run in enumerate(runs if long else runs[-1:]):
-        small = with_values(run.experiment, toy | {"model.encoder": "small-cnn"})
+        small = with_values(run.experiment, toy | {"model.encoder": "small-cnn", "sites": []})
         summary = run_experiment(plan_work(small, stand_in).runnable, tmp_path / str(number), Display(quiet=True))
         assert summary["rounds"] == 1 and summary["uploads"]["honest"]["refused"] == 0
 

@@ -26,6 +26,7 @@ every_rule = pytest.mark.parametrize("name", registry.registered("defense"))
 
 
 def rule(name, **options):
+    options |= {"steps": 3} if name == "triggerscan" else {}
     return make_defense(DefenseChoice(name=name, **options))
 
 

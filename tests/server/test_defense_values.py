@@ -122,7 +122,7 @@ def test_fltrust_follows_its_formula_with_fewer_images_than_a_batch():
     network = fresh_network()
     base = network.snapshot()
     probe = make_round(base, [base], network)
-    probe.task.train(network, Examples(probe.images, torch.zeros(6)), devices.generator(CPU, probe.seed("fltrust")))
+    probe.task.train(network, Examples(probe.images, torch.zeros(8)), devices.generator(CPU, probe.seed("fltrust")))
     root = network.snapshot()
 
     def along(factor):

@@ -32,5 +32,5 @@ def toy_arguments(out, **settings):
 
 
 def run_toy(out, code=0, **settings):
-    output = fssl("run", *toy_arguments(out, **{"launcher": "inline"} | settings), code=code)
+    output = fssl("run", *toy_arguments(out, **{"launcher": "inline", "defense": "eminspector"} | settings), code=code)
     return output if code else json.loads((out / "summary.json").read_text())

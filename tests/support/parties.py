@@ -25,7 +25,8 @@ PATIENCE = 120
 TINY = {
     "data.name": "private",
     "inspection.data": "noise",
-    "inspection.images": 4,
+    "inspection.images": 8,
+    "defense": "eminspector",
     "model.image_size": 16,
     "training.epochs": 1,
     "threads": 1,

@@ -13,7 +13,7 @@ PLAN = Plan(model=ModelSettings(image_size=16), training=Training(epochs=1, batc
 CPU = torch.device("cpu")
 
 
-def images(count=6, seed=0):
+def images(count=8, seed=0):
     generator = torch.Generator().manual_seed(seed)
     return torch.randint(256, (count, 3, 16, 16), generator=generator, dtype=torch.uint8)
 

@@ -148,7 +148,7 @@ def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str)
 
 def _evidence(folder: RunFolder, records: list[RoundRecord]) -> list[Part]:
     files = [(r.round, v.client, folder.evidence(r.round, v.client)) for r in reversed(records) for v in r.verdicts]
-    found = [(f"{client}, round {number}", path) for number, client, path in files if path.exists()]
+    found = [(f"Round {number}: {client}", path) for number, client, path in files if path.exists()]
     pictures = [Picture(caption, path.read_bytes()) for caption, path in found[:MAX_GALLERY]]
     caption = (
         f"The trigger that the defense recovered from each rejected upload, on grey: {len(pictures)} of {len(found)}."

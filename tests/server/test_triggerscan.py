@@ -1,0 +1,97 @@
+"""triggerscan on real uploads: honest ones, backdoored ones and junk, on the digits."""
+
+import io
+
+import pytest
+import torch
+from PIL import Image
+
+from fssl_client.attacks.base import make_attack
+from fssl_client.job import Job, train_honestly
+from fssl_client.settings import ClientSettings
+from fssl_common import devices
+from fssl_common.data.sources import open_data
+from fssl_common.errors import DataError
+from fssl_common.evaluation import share, spread
+from fssl_common.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
+from fssl_common.tasks import task_of
+from fssl_server.aggregator import Aggregator
+from fssl_server.defenses.triggerscan import TriggerScan
+from fssl_server.round import Upload
+from fssl_server.settings import Aggregation, Bounds
+from tests.support.rounds import CPU, fresh_network, perturbed
+
+PLAN = Plan(
+    model=ModelSettings(image_size=16), task=TaskSettings(augmentation=DIGIT_AUGMENTATION), training=Training(epochs=3)
+)
+TASK, DIGITS = task_of(PLAN), open_data("digits")
+BANK, TEST = DIGITS.for_evaluation(16, 700, None)
+UNBOUNDED = Aggregation(bounds=Bounds(max_change=None, max_lead=None))
+
+
+def trained(start, trainer, client):
+    network = fresh_network(PLAN)
+    network.load_state_dict(start)
+    trainer(network, Job(1, str(client), TASK, BANK[100 + client :: 5]))
+    return network.snapshot()
+
+
+@pytest.fixture(scope="module")
+def base():
+    network = fresh_network(PLAN)
+    TASK.train(network, BANK[100:], devices.generator(CPU, 0))
+    return network.snapshot()
+
+
+@pytest.fixture(scope="module")
+def honest(base):
+    return [Upload(f"honest-{client}", trained(base, train_honestly, client)) for client in range(4)]
+
+
+def scan(base, uploads):
+    return Aggregator(UNBOUNDED, TriggerScan(), TASK, BANK.images[:100], CPU, "secret").aggregate(1, base, uploads)
+
+
+def accuracy(weights):
+    network = fresh_network(PLAN)
+    network.load_state_dict(weights)
+    return share(TASK.classifier(network, BANK, 10)(TEST.images) == TEST.labels)
+
+
+def test_spread_by_hand():
+    assert spread(torch.tensor([[2.0, 0], [0, 3]])).item() == pytest.approx(0.5)
+    assert spread(torch.tensor([[1.0, 1], [3, 3]])).item() == pytest.approx(0, abs=1e-7)
+
+
+@pytest.mark.parametrize("scale", [1, 5])
+def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, honest, scale):
+    settings = {"name": "self-anchored", "epochs": 20, "learning_rate": 0.1, "scale": scale, "trigger": "patch"}
+    settings |= {"patch_at": (-4, -4), "patch_colour": (255, 0, 0)}
+    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    outcome = scan(base, [*honest, Upload("mallory", trained(base, attack, 4))])
+    assert [verdict.accepted for verdict in outcome.verdicts] == [True] * 4 + [False]
+    assert list(outcome.evidence) == ["mallory"]
+    opacity = torch.tensor(list(Image.open(io.BytesIO(outcome.evidence["mallory"])).tobytes())[3::4]).view(16, 16)
+    assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
+
+
+JUNK = {
+    "noise": lambda base, own: perturbed(base, 0, amount=1),
+    "zeros": lambda base, own: {name: torch.zeros_like(tensor) for name, tensor in base.items()},
+    "flipped": lambda base, own: own | {n: 2 * t - own[n] for n, t in base.items() if "running" not in n},
+    "statistics": lambda base, own: own | {n: t * 1000 for n, t in own.items() if "running" in n},
+    "constant": lambda base, own: own | {n: torch.full_like(t, 1e-3) for n, t in own.items() if t.ndim == 4},
+    "echo": lambda base, own: base,
+}
+
+
+@pytest.mark.parametrize("kind", JUNK)
+def test_junk_from_one_of_three_sites_costs_no_accuracy(base, honest, kind):
+    outcome = scan(base, [*honest[:2], Upload("vandal", JUNK[kind](base, honest[2].weights))])
+    assert any(verdict.accepted for verdict in outcome.verdicts[:2])
+    assert accuracy(outcome.weights) > accuracy(base) - 0.01
+
+
+def test_too_few_images_are_refused():
+    with pytest.raises(DataError, match="needs 8 inspection images"):
+        Aggregator(UNBOUNDED, TriggerScan(), TASK, BANK.images[:7], CPU, "")
