@@ -44,12 +44,14 @@ def status_text(status: pb.Status) -> str:
     headline += f" Defense: {status.defense}." + (f" Waiting for {status.waiting_for}." if status.waiting_for else "")
     rows = [
         (
-            *(
-                client.id,
-                "awaited" if client.id in status.awaited else None,
-                "yes" if client.present else "no",
-            ),
-            *(client.accepted, client.rejected, client.refused, client.missed, client.left_out_in_a_row),
+            client.id,
+            "awaited" if client.id in status.awaited else None,
+            "yes" if client.present else "no",
+            client.accepted,
+            client.rejected,
+            client.refused,
+            client.missed,
+            client.left_out_in_a_row,
             client.last_reason,
         )
         for client in status.clients

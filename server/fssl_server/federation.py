@@ -152,7 +152,9 @@ class Federation:
                 log.warning(
                     "%s was left out of its last %d rounds (%s). It is hostile, or honest and unlike the "
                     "others; either way the model learns nothing from it.",
-                    *(client, history.left_out_in_a_row, history.last_reason),
+                    client,
+                    history.left_out_in_a_row,
+                    history.last_reason,
                 )
 
     def _accuracy(self, weights: Weights) -> float | None:
@@ -176,7 +178,11 @@ def _log_round(record: RoundRecord) -> None:
     accuracy = "" if record.accuracy is None else f" Accuracy {percent(record.accuracy)}."
     log.info(
         "Round %d is committed: %s accepted %d of %d uploads.%s",
-        *(record.round, record.defense, accepted, len(record.verdicts), accuracy),
+        record.round,
+        record.defense,
+        accepted,
+        len(record.verdicts),
+        accuracy,
         extra={
             "table": verdict_table(record.verdicts, record.refusals, record.missing),
             "fields": {"record": record.model_dump()},

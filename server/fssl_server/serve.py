@@ -102,8 +102,13 @@ def _log_start(federation: Federation, address: str) -> None:
     settings, done = federation.settings, federation.coordinator.committed
     log.info(
         "Listening on %s (%s). Defense: %s. Data: %s. Encoder: %s. Device: %s. Run folder: %s.",
-        *(address, "mutual TLS" if settings.tls else "plain text", settings.defense.name, settings.data.name),
-        *(settings.model.encoder, devices.describe(federation.device), settings.run_dir),
+        address,
+        "mutual TLS" if settings.tls else "plain text",
+        settings.defense.name,
+        settings.data.name,
+        settings.model.encoder,
+        devices.describe(federation.device),
+        settings.run_dir,
     )
     if done >= settings.rounds:
         log.warning("This run has finished with round %d. To train, raise --rounds or give another --run-dir.", done)

@@ -13,9 +13,17 @@ def main() -> None:
 
 
 for command in (
-    *(experiments.demo, experiments.run, experiments.compose, experiments.score),
-    *(sweeps.sweep, sweeps.report),
-    *(analysis.evaluate, analysis.inspect),
-    *(operations.status, operations.rollback, operations.list_, certs.certs),
+    experiments.demo,
+    experiments.run,
+    experiments.compose,
+    experiments.score,
+    sweeps.sweep,
+    sweeps.report,
+    analysis.evaluate,
+    analysis.inspect,
+    operations.status,
+    operations.rollback,
+    operations.list_,
+    certs.certs,
 ):
     main.add_command(command)

@@ -74,8 +74,12 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
         (
             r.round,
             *((readings[r.round].accuracy, readings[r.round].asr) if r.round in readings else (r.accuracy, None)),
-            *(sum(v.accepted for v in r.verdicts), sum(not v.accepted for v in r.verdicts)),
-            *(len(r.refusals), len(r.missing), r.seconds, r.model_kept),
+            sum(v.accepted for v in r.verdicts),
+            sum(not v.accepted for v in r.verdicts),
+            len(r.refusals),
+            len(r.missing),
+            r.seconds,
+            r.model_kept,
         )
         for r in records
     ]
