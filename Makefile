@@ -13,7 +13,7 @@ demo: install
 	$(BIN)/fssl demo
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not cluster'
+	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not cluster'
 
 test-cluster: install
 	$(BIN)/pytest -q -m cluster
