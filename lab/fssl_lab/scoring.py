@@ -63,7 +63,7 @@ def summary_rows(
         "accuracy_untrained": "untrained accuracy",
         "accuracy": "accuracy",
         "asr": "attack success",
-        "asr_floor": "its floor",
+        "asr_floor": "floor",
         "tpr": "malicious rejected",
         "fpr": "honest rejected",
     }

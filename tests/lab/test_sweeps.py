@@ -99,8 +99,8 @@ def test_a_sweep_goes_on_past_a_failed_run(arguments, tmp_path):
 def test_a_table_can_be_run_in_pieces_but_not_mislabelled(arguments, tmp_path):
     for piece in ("krum", "fedavg"):
         fssl(*arguments("out"), "--only", piece, "--seed", 0)
-    headings, cells = Path(fssl("report", tmp_path / "out").strip()).with_name("grid.csv").read_text().splitlines()
-    assert headings.index("fedavg") < headings.index("krum") and "no result" not in cells
+    table = Path(fssl("report", tmp_path / "out").strip()).with_name("grid.csv").read_text()
+    assert table.index("fedavg") < table.index("krum") and "no result" not in table
     assert "varies defense" in fssl(*arguments("out"), "--set", "defense.name=median", code=2)
     assert "--seed" in fssl(*arguments("out"), "--set", "seed=3", code=2)
     assert "Did you mean 'cifar10'" in fssl(*arguments("out"), "--data", "cifar-10=.", code=2)

@@ -53,12 +53,13 @@ class SweepState(BaseModel):
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         cells = self.cells()
-        columns = list(dict.fromkeys(labels[-1:] for labels in cells))
-        headings = self.axes[:-1]
+        depth = len(self.axes) - (len(self.axes) > 1)  # A single axis reads best downwards.
+        columns = list(dict.fromkeys(labels[depth:] for labels in cells))
+        headings = self.axes[:depth]
         for column in columns:
             headings += [f"{self.axes[-1]}: {column[0]}" if column else "result"] + ["paper"] * bool(self.paper)
         rows = []
-        for row in dict.fromkeys(labels[:-1] for labels in cells):
+        for row in dict.fromkeys(labels[:depth] for labels in cells):
             rows.append(list(row))
             for column in columns:
                 rows[-1].append(self._cell(cells.get(row + column, [])))
