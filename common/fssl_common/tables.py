@@ -12,20 +12,24 @@ from rich.text import Text
 from fssl_common.logs import printable
 
 WIDTH_IN_FILES = 200
+NARROWEST_TEXT = 40
 
 
 def render_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """In a narrow terminal, cells wrap between words: a name or a number is never cut."""
+    """Only the headings and the last column wrap, so a narrow terminal cuts no name or number."""
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in (headings, *rows)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in zip(*cells, strict=True):
-        table.add_column(Text(column[0]), min_width=max(map(len, " ".join(column).split()), default=0))
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    widths = [max(map(len, [*heading.split(), *column]), default=0) for heading, *column in zip(*cells, strict=True)]
+    for heading, fixed in zip(cells[0], [*widths[:-1], None], strict=True):
+        table.add_column(Text(heading), width=fixed, overflow="fold")
     for row in cells[1:]:
         table.add_row(*map(Text, row))
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else WIDTH_IN_FILES
-    console = Console(width=width, color_system=None)
+    console = Console(
+        width=max(width, sum(widths[:-1]) + 2 * len(widths) + min(widths[-1], NARROWEST_TEXT)), color_system=None
+    )
     with console.capture() as capture:
-        console.print(table, crop=False)
+        console.print(table)
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
