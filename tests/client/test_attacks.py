@@ -60,6 +60,8 @@ def test_equation_3_by_hand():
         {"name": "badencoder"},
         {"name": "self-anchored", "trigger": "patch", "patch_at": (-4, -4), "patch_colour": (255, 0, 0)},
         {"name": "own-clean-model", "target": "3"},
+        {"name": "spread-preserving"},
+        {"name": "many-reference"},
     ],
     ids=lambda settings: settings["name"],
 )
