@@ -34,7 +34,8 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         # gRPC's core would print a line for every failed handshake; we explain those ourselves.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGINT):  # A shell starts background jobs with SIGINT ignored.
+            signal.signal(number, signal.default_int_handler)
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
