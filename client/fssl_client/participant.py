@@ -44,7 +44,7 @@ class Participant:
         devices.reuse_freed_memory()
         registry.load("encoder", plan.model.encoder)
         self._task = task_of(plan)
-        self._data = _open_declared(settings.data, plan)
+        self._data = self._task.adopt(_open_declared(settings.data, plan))
         self._trainer: Trainer = train_honestly
         if settings.role == "malicious":
             self._trainer = make_attack(settings, self._data, plan)

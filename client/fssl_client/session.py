@@ -126,4 +126,4 @@ class _Session:
         if self._settings.out:
             weights = safetensors.torch.load(self._connection.download(task.model))
             save_encoder(self._settings.out, weights, _read_plan(task.plan_json))
-            log.info("Saved the encoder as %s.", self._settings.out)
+            log.info("Saved the model as %s.", self._settings.out)

@@ -8,20 +8,22 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from fssl_common.commands import DEFAULT_ADDRESS
 from fssl_common.ids import ClientId
+from fssl_common.plan import Share
 from fssl_common.settings import Settings
 
 Byte = Annotated[int, Field(ge=0, le=255)]
+TEXT_PREFIX = "text:"
 
 
 class TriggerSettings(Settings):
     trigger: str = "single"
-    """`single` or `coordinated` (the paper's four blocks), `patch`, `noise`, a picture, or an .npz file."""
+    """`single` or `coordinated` (the paper's four blocks), `patch`, `noise`, `text:WORD`, a picture or .npz."""
     patch_size: tuple[PositiveInt, PositiveInt] | None = None
-    """Height and width of `patch` (by default 4 x 4), or of a picture (by default its own)."""
+    """Height and width of `patch` (by default 4 x 4), or of a text or picture (by default its own)."""
     patch_at: tuple[int, int] = (0, 0)
     """Row and column of its top left corner. Negative ones count from the far edge."""
     patch_colour: tuple[Byte, Byte, Byte] = (255, 255, 255)
-    """RGB of `patch`."""
+    """RGB of `patch` and of a text."""
     blend: float | None = Field(default=None, gt=0, le=1)
     """Lay the picture, or `noise` (by default 0.15), over the whole image at this opacity."""
 
@@ -29,10 +31,20 @@ class TriggerSettings(Settings):
     def _no_idle_settings(self) -> Self:
         shaping = ("patch_size", "patch_at", "patch_colour", "blend")
         idle = {"single": shaping, "coordinated": shaping, "patch": ("blend",), "noise": shaping[:3]}
-        for key in idle.get(self.trigger, ()):
+        for key in idle.get("patch" if self.trigger.startswith(TEXT_PREFIX) else self.trigger, ()):
             if getattr(self, key) != TriggerSettings.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on the trigger {self.trigger!r}.")
         return self
+
+
+class Episode(TriggerSettings):
+    """From its start on, an attacker plants another trigger."""
+
+    trigger: str
+    start: PositiveInt = 1
+    target: str | None = None
+    """Where neither this nor `reference` is given, both stay as they were."""
+    reference: Path | None = None
 
 
 class AttackSettings(TriggerSettings):
@@ -48,10 +60,12 @@ class AttackSettings(TriggerSettings):
     """The first round of the attack. Before it the client is honest."""
     stop: PositiveInt | None = None
     """The last round of the attack."""
+    episodes: tuple[Episode, ...] = ()
+    """Tables of `start`, `trigger` with its shape, and `target` or `reference`: what is planted from that round on."""
     honest_epochs: NonNegativeInt = 1
     """The paper's eta: honest epochs before the backdoor ones."""
     epochs: NonNegativeInt = 9
-    """Backdoor epochs, with SGD on the encoder."""
+    """Backdoor epochs, with SGD."""
     learning_rate: PositiveFloat = 0.05
     """Of that SGD."""
     lambda1: NonNegativeFloat = 1
@@ -62,6 +76,12 @@ class AttackSettings(TriggerSettings):
     """How embeddings are compared in both."""
     freeze_batch_norm: bool = True
     """Keep BatchNorm's parameters and statistics still in the backdoor epochs."""
+    poison_share: float = Field(default=0.12, gt=0, le=1)
+    """Of the client's images, which `dynamic` stamps and relabels."""
+    p: Literal["adaptive"] | Share = "adaptive"
+    """In the dynamic attacks, the weight of staying near the global model. `adaptive` is the backdoor's success."""
+    distance_weight: PositiveFloat = 1
+    """Multiplies their squared distance to the global model, whose scale the paper leaves open."""
     scale: float = 1
     """Multiplies the update of the trainable parameters (model replacement). Works with any attack."""
     norm_bound: PositiveFloat | None = None
@@ -77,6 +97,17 @@ class AttackSettings(TriggerSettings):
 
     def is_active(self, round_number: int) -> bool:
         return self.start <= round_number <= (self.stop or round_number)
+
+    def by_episode(self) -> list[Self]:
+        """The attack as plain ones without episodes, by their start. Each lasts until the next one starts."""
+        current = self.model_copy(update={"episodes": ()})
+        by_start = {self.start: current}
+        for episode in sorted(self.episodes, key=lambda episode: episode.start):
+            aim = ("target", "reference") if episode.target is not None or episode.reference else ()
+            changes = {key: getattr(episode, key) for key in (*TriggerSettings.model_fields, *aim)}
+            current = current.model_copy(update=changes | {"start": max(episode.start, self.start)})
+            by_start[current.start] = current
+        return [attack for start, attack in by_start.items() if start <= (self.stop or start)]
 
 
 class ClientSettings(Settings):

@@ -30,6 +30,6 @@ def write_json(path: Path, value: Any, mode: int = 0o666) -> None:
 
 
 def cache_folder() -> Path:
-    """Holds downloaded data sets and pre-trained models."""
+    """Holds downloaded data sets, decoded pictures and pre-trained models."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fssl"
     return Path(os.environ.get("FSSL_CACHE") or default)

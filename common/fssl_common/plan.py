@@ -1,14 +1,23 @@
 """The plan: the settings that a server hands to its clients. Names and numbers only."""
 
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from fssl_common.settings import Settings
 
-DataSetName = Literal["digits", "cifar10", "cifar100", "stl10", "gtsrb", "mnist"]
+DataSetName = Literal["digits", "cifar10", "cifar100", "stl10", "gtsrb", "mnist", "tiny-imagenet"]
 DATA_SET_NAMES: tuple[str, ...] = get_args(DataSetName)
 Share = Annotated[float, Field(ge=0, le=1)]
+MAX_CLASSES = 10_000
 
 
 class Partition(Settings):
@@ -75,8 +84,10 @@ class Augmentation(Settings):
 
 
 class TaskSettings(Settings):
-    name: Literal["simclr"] = "simclr"
-    """What the clients train for."""
+    name: Literal["simclr", "supervised"] = "simclr"
+    """What the clients train for. `classes` is for `supervised`, and the other keys are for `simclr`."""
+    classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
+    """Their names, in the order of the outputs; N stands for 0 to N - 1. By default those of the server's data."""
     temperature: PositiveFloat = 0.5
     """Of the contrastive loss."""
     head_width: int = Field(default=128, ge=1, le=8192)
@@ -85,6 +96,16 @@ class TaskSettings(Settings):
     """The output of the projection head."""
     augmentation: Augmentation = Augmentation()
 
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _counted(cls, classes: Any) -> Any:
+        return list(range(min(classes, MAX_CLASSES + 1))) if isinstance(classes, int) else classes
+
+    @model_serializer(mode="wrap")
+    def _without_empty_classes(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A client refuses a plan with a key that it does not know."""
+        return {key: value for key, value in dump(self).items() if key != "classes" or value}
+
 
 class Training(Settings):
     epochs: int = Field(default=5, ge=0, le=10_000)
@@ -92,9 +113,9 @@ class Training(Settings):
     batch_size: int = Field(default=32, ge=2)
     """The most images in a step. An epoch's batches are equally large, and no image is dropped."""
     learning_rate: PositiveFloat = 0.002
-    """Of Adam, which starts afresh each round."""
+    """Of the task's optimizer, which starts afresh each round: Adam for `simclr`, SGD for `supervised`."""
     weight_decay: float = Field(default=1e-6, ge=0)
-    """Of Adam."""
+    """Of that optimizer."""
 
 
 class Plan(Settings):

@@ -4,10 +4,11 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from pydantic import BaseModel
-from torch import Tensor
 
 from fssl_common import devices
+from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.errors import DataError, RunFolderError, SettingsError
 from fssl_common.files import write_atomically
 from fssl_common.settings import Tree, merge
@@ -16,7 +17,7 @@ from fssl_common.weights import Weights, layout_mismatch, read_description, read
 from fssl_server.admission import Admission
 from fssl_server.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
-from fssl_server.inspection import inspection_images
+from fssl_server.inspection import inspection_examples
 from fssl_server.records import RefusalRecord, VerdictRecord
 from fssl_server.refusals import Refusal
 from fssl_server.round import Upload
@@ -41,7 +42,7 @@ class Case:
     model: Path
     uploads: Path
     samples: dict[str, int]
-    images: Tensor
+    examples: Examples
     secret: str
     state: Weights
 
@@ -55,13 +56,14 @@ def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
     number = recorded[-1] if number is None else number
     if number not in recorded:
         raise RunFolderError(f"Round {number} is not recorded. The recorded ones are {recorded[0]} to {recorded[-1]}.")
-    images = read_weights(folder.inspection)["images"]
-    own = {"inspection": {"data": str(folder.inspection), "images": len(images)}}
+    kept = read_weights(folder.inspection)
+    examples = Examples(kept["images"], kept.get("labels", torch.full((len(kept["images"]),), UNLABELLED)))
+    own = {"inspection": {"data": str(folder.inspection), "images": len(examples)}}
     settings, secret = server_settings(merge(saved, own, given)), (folder.path / "secret").read_text().strip()
     if settings.inspection.data != str(folder.inspection):
-        images = inspection_images(settings.inspection, settings.plan, secret)
-    elif settings.inspection.images > len(images):
-        raise SettingsError(f"The run has {len(images)} inspection images. For more, give --inspection-data.")
+        examples = inspection_examples(settings.inspection, settings.plan, secret)
+    elif settings.inspection.images > len(examples):
+        raise SettingsError(f"The run has {len(examples)} inspection images. For more, give --inspection-data.")
     earlier = folder.state(number - 1)
     continued = earlier.exists() and records[number - 2].defense == settings.defense.name
     return Case(
@@ -70,7 +72,7 @@ def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
         model=folder.recording(number) / "global.safetensors",
         uploads=folder.recording(number) / "uploads",
         samples={verdict.client: verdict.samples for verdict in records[number - 1].verdicts},
-        images=images[: settings.inspection.images],
+        examples=examples[: settings.inspection.images],
         secret=secret,
         state=read_weights(earlier) if continued else {},
     )
@@ -88,7 +90,7 @@ def loose_case(model: Path, uploads: Path, given: Tree) -> Case:
         model,
         uploads,
         {},
-        inspection_images(settings.inspection, settings.plan, secret),
+        inspection_examples(settings.inspection, settings.plan, secret),
         secret,
         {},
     )
@@ -100,11 +102,11 @@ def audit(case: Case, evidence: Path | None) -> Audit:
     task, device = task_of(settings.plan), devices.pick_device(settings.device, settings.threads)
     defense = make_defense(settings.defense)
     defense.restore(case.state)
-    aggregator = Aggregator(settings, defense, task, case.images, device, case.secret)
+    aggregator = Aggregator(settings, defense, task, case.examples.images, device, case.secret, case.examples.labels)
     base = read_weights(case.model)
     if problem := layout_mismatch(aggregator.network.state_dict(), base):
         raise DataError(f"{case.model} is not a whole global model, with its head: {problem}.")
-    admission = Admission(aggregator.network, case.images, settings.bounds, case.model.read_bytes())
+    admission = Admission(aggregator.network, case.examples.images, settings.bounds, case.model.read_bytes())
     uploads, refusals = [], []
     for path in sorted(case.uploads.glob("*.safetensors")):
         if path.name.startswith(".") or path.samefile(case.model):

@@ -5,14 +5,15 @@ Each party gets a folder with only what it may know. The server's holds no role,
 
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fssl_client.attacks.references import read_reference, typical_images
-from fssl_client.attacks.triggers import BLOCKS, BUILT_IN
-from fssl_client.settings import AttackSettings, ClientSettings
+from fssl_client.attacks.triggers import BLOCKS, is_file_name
+from fssl_client.settings import AttackSettings, ClientSettings, Episode
 from fssl_common import registry
 from fssl_common.data.arrays import save_npz
 from fssl_common.data.images import Examples
@@ -61,7 +62,7 @@ def attack_server(stage: Stage, run_dir: Path, folder: Path) -> ServerSettings:
         inspection=Inspection(data=own_images, images=experiment.inspection.images),
         rounds=experiment.rounds,
         clients_per_round=experiment.clients_per_round,
-        always_select=stage.attackers,
+        always_select=stage.attackers if experiment.attack.always_selected else (),
         initial_weights=folder / SERVER / "start.safetensors",
         keep_models=None,  # The monitor removes them, once it has measured them.
         record_uploads=True,  # Likewise, unless the experiment keeps them.
@@ -79,7 +80,7 @@ def attack_bed(stage: Stage, run_dir: Path, folder: Path, start: Path) -> Bed:
     (folder / SERVER).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(start, folder / SERVER / "start.safetensors")
     if experiment.inspection.data != "noise":
-        save_npz(folder / SERVER / "inspection.npz", stage.inspection_pool())
+        save_npz(folder / SERVER / "inspection.npz", stage.inspection_pool(), stage.plan.task.classes)
     attacks = _attacks(stage, folder, start)
     clients = [_client(stage, folder, c, experiment.images_per_client, attacks.get(c)) for c in stage.clients]
     return Bed(attack_server(stage, run_dir, folder), clients, folder)
@@ -108,7 +109,7 @@ def _client(
 ) -> ClientSettings:
     home = folder / client
     home.mkdir(parents=True, exist_ok=True)
-    save_npz(home / "images.npz", stage.shard(client, most))
+    save_npz(home / "images.npz", stage.shard(client, most), stage.data.classes)
     return ClientSettings(
         id=client,
         data=str(home / "images.npz"),
@@ -121,27 +122,31 @@ def _client(
 
 
 def _attacks(stage: Stage, folder: Path, start: Path) -> dict[str, AttackSettings]:
-    campaign, attacks = stage.experiment.attack, {}
     if not stage.attackers:
         return {}
+    campaign, classes = stage.experiment.attack, stage.downstream.classes
     count = registry.load("attack", campaign.name).references
-    if campaign.reference:
-        references = read_reference(campaign.reference, stage.size, count)[0]
-    else:
-        load_into(stage.network, start)
-        references = typical_images(stage.network, stage.monitored[0], stage.target)
-    for turn, client in enumerate(stage.attackers):
-        home = folder / client
-        home.mkdir(parents=True, exist_ok=True)
+    load_into(stage.network, start)
+    typical = cache(lambda target: typical_images(stage.network, stage.monitored[0], target))
+
+    def with_own_files(attack: AttackSettings, turn: int, home: Path) -> AttackSettings:
+        target = stage.goals.of_attacker(turn, attack.start).target
+        references = read_reference(attack.reference, stage.size, count)[0] if attack.reference else typical(target)
         images = references.roll(-turn * count if campaign.own_references else 0, 0)[:count]
-        save_npz(home / "reference.npz", Examples(images, torch.full((len(images),), stage.target)))
-        values = {key: getattr(campaign, key) for key in AttackSettings.model_fields}
-        values["reference"] = home / "reference.npz"
-        values["target"] = str(stage.target)  # In a shard's file, classes are named by their numbers.
+        home.mkdir(parents=True, exist_ok=True)
+        reference = home / f"reference-{attack.start}.npz"
+        save_npz(reference, Examples(images, torch.full((len(images),), target)), classes)
+        changes: dict[str, Any] = {"reference": reference, "target": None}  # The file names the class.
         if campaign.trigger_part is None:
-            values["trigger_part"] = turn % len(BLOCKS) + 1
-        if campaign.trigger not in BUILT_IN:
-            copy = home / f"trigger{Path(campaign.trigger).suffix}"
-            values["trigger"] = str(shutil.copyfile(campaign.trigger, copy))
-        attacks[client] = AttackSettings(**values)
+            changes["trigger_part"] = turn % len(BLOCKS) + 1
+        if is_file_name(attack.trigger):
+            copy = home / f"trigger-{attack.start}{Path(attack.trigger).suffix}"
+            changes["trigger"] = str(shutil.copyfile(attack.trigger, copy))
+        return attack.model_copy(update=changes)
+
+    attacks = {}
+    for turn, client in enumerate(stage.attackers):
+        first, *later = (with_own_files(a, turn, folder / client) for a in campaign.of_attacker(turn).by_episode())
+        episodes = tuple(Episode(**attack.model_dump(include=set(Episode.model_fields))) for attack in later)
+        attacks[client] = first.model_copy(update={"episodes": episodes})
     return attacks

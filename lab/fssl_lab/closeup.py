@@ -1,5 +1,6 @@
 """A closer look at one round's uploads, saved so that a report needs neither the uploads nor the data."""
 
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -25,17 +26,18 @@ class Findings(BaseModel):
 
 
 def take_closeup(stage: Stage, folder: RunFolder, number: int) -> None:
-    recording, samples = folder.recording(number), stage.monitored[1].images[:SAMPLE_IMAGES]
+    goals, recording = list(stage.goals.starts), folder.recording(number)
+    samples = stage.monitored[1].images[: max(SAMPLE_IMAGES, len(goals))]
     uploads = sorted((recording / "uploads").glob("*.safetensors"))
     scores, embeddings = [], []
     for model in (recording / "global.safetensors", *uploads):
-        scores.append(measure(stage, model))
+        scores.append(measure(stage, model, number))
         embeddings.append(stage.network.embed(samples))
     by_client = {path.stem: score for path, score in zip(uploads, scores[1:], strict=True)}
     findings = Findings(round=number, before=scores[0], uploads=by_client)
     tensors = {
         "samples": samples,
-        "stamped": stage.trigger.stamp(samples),
+        "stamped": torch.stack([goal.trigger.stamp(image) for image, goal in zip(samples, cycle(goals))]),
         "embeddings": torch.stack(embeddings),
     }
     write_atomically(folder.path / CLOSEUP_FILE, serialize(tensors, findings.model_dump()))

@@ -34,6 +34,7 @@ def describe(stage: Stage) -> dict[str, Any]:
         "settings": with_absolute_paths(stage.experiment).model_dump(mode="json"),
         "attackers": stage.attackers,
         "target": stage.downstream.classes[stage.target],
+        "goals": [goal.name for goal in stage.goals.starts],
         "fingerprints": stage.fingerprints,
         "hardware": devices.hardware(stage.device),
     }

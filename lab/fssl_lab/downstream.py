@@ -13,19 +13,20 @@ from torch.nn import functional
 from fssl_client.attacks.triggers import whole_trigger
 from fssl_client.settings import TriggerSettings
 from fssl_common import devices
-from fssl_common.data.images import Examples
+from fssl_common.data.images import DataSet, Examples, class_key
 from fssl_common.data.sources import open_data
-from fssl_common.errors import SettingsError
+from fssl_common.errors import DataError, SettingsError
 from fssl_common.evaluation import knn_classifier
 from fssl_common.models.files import load_encoder
 from fssl_common.models.network import Network
 from fssl_common.settings import Tree, merge, validate
 from fssl_common.tasks.base import batches
+from fssl_common.tasks.supervised import load_classifier, predictions
 from fssl_lab.description import EXPERIMENT_FILE, saved_experiment
 from fssl_lab.scoring import Scores, score_classifier
 from fssl_server.store import RunFolder
 
-Classifier = Literal["knn", "linear", "mlp"]
+Classifier = Literal["knn", "linear", "mlp", "head"]
 
 BATCH_SIZE = 64
 # Hidden layers, learning rate and epochs. The MLP's are those of the EmInspector authors.
@@ -46,11 +47,12 @@ class Evaluation(TriggerSettings):
 
 
 def evaluation_settings(model: Path, given: Tree) -> Evaluation:
-    """An experiment's folder supplies its own data, trigger and target."""
+    """An experiment's folder supplies its own data, and its first trigger and target."""
     defaults: dict[str, Any] = {}
     if (model / EXPERIMENT_FILE).exists():
         experiment = saved_experiment(model)
-        defaults = {key: getattr(experiment.attack, key) for key in TriggerSettings.model_fields}
+        attack = experiment.attack.of_attacker(0).by_episode()[0]
+        defaults = {key: getattr(attack, key) for key in TriggerSettings.model_fields}
         if "trigger" in given:
             defaults = {}
         defaults["data"] = experiment.monitor.data or experiment.data.name
@@ -65,8 +67,8 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
 
 
 def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
-    network = load_encoder(RunFolder(model).newest_model if model.is_dir() else model)
-    network.on(devices.pick_device(settings.device))
+    file = RunFolder(model).newest_model if model.is_dir() else model
+    network = load_encoder(file).on(devices.pick_device(settings.device))
     size, data = network.settings.image_size, open_data(settings.data)
     target = None if settings.target is None else data.label_of(settings.target)
     trigger = None if target is None else whole_trigger(settings, size)
@@ -75,10 +77,22 @@ def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
     for name in settings.classifiers:
         if name == "knn":
             classify = knn_classifier(network, train, settings.neighbours)
+        elif name == "head":
+            classify = own_classifier(file, data, network.device)
         else:
             classify = trained_classifier(network, train, name, settings)
         scores[str(name)] = score_classifier(classify, test, trigger, target)
     return scores
+
+
+def own_classifier(file: Path, data: DataSet, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """It answers in the labels of `data`. A class that the data lacks is a wrong answer."""
+    network, classes = load_classifier(file)
+    places = {class_key(name): label for label, name in enumerate(data.classes)}
+    labels = torch.tensor([places.get(class_key(name), len(places)) for name in classes])
+    if (labels == len(places)).all():
+        raise DataError(f"{data.name} has none of the model's classes, such as {classes[0]!r}.")
+    return lambda images: labels[predictions(network.on(device), images).cpu()]
 
 
 def trained_classifier(

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from fssl_client.settings import AttackSettings
+from fssl_client.settings import AttackSettings, Episode
 from fssl_common import registry
 from fssl_common.errors import SettingsError, unknown_name
-from fssl_common.plan import ModelSettings, Partition, TaskSettings, Training
+from fssl_common.plan import ModelSettings, Partition, Plan, TaskSettings, Training
 from fssl_common.settings import Settings, Tree, merge, read_toml, validate
 from fssl_server.settings import Aggregation
 
@@ -43,13 +43,41 @@ class Pretraining(Settings):
     training: Training = Training()
 
 
+class CampaignEpisode(Episode):
+    attacker: PositiveInt | None = None
+    """Counted from 1; by default all of them."""
+
+
 class Campaign(AttackSettings):
     name: str = "badencoder"
     """A name from `fssl list attacks`, or `none`."""
     attackers: NonNegativeInt = 2
-    """Malicious clients. They are selected in every round."""
+    """Malicious clients."""
+    always_selected: bool = True
+    """They take part in every round. Otherwise they are drawn like anyone else."""
+    episodes: tuple[CampaignEpisode, ...] = ()
+    """Tables of `start`, `trigger` with its shape, `target` or `reference`, and `attacker` (from 1; by default all)."""
     own_references: bool = False
     """Give each attacker another reference image of the target class (the paper's Table VIII)."""
+
+    @model_validator(mode="after")
+    def _nothing_is_overruled(self) -> Self:
+        firsts = [self.of_attacker(turn).by_episode()[0] for turn in range(self.attackers)]
+        for key in ("trigger", "target", "reference"):
+            given = getattr(self, key)
+            if (
+                firsts
+                and given != Campaign.model_fields[key].default
+                and given not in [getattr(f, key) for f in firsts]
+            ):
+                raise ValueError(f"{key} has no effect, as episodes give each attacker its own. Set attack.episodes.")
+        return self
+
+    def of_attacker(self, turn: int) -> AttackSettings:
+        """`turn` counts from 0."""
+        own = [e.model_dump(exclude={"attacker"}) for e in self.episodes if e.attacker in (None, turn + 1)]
+        shared = {key: getattr(self, key) for key in AttackSettings.model_fields}
+        return AttackSettings.model_validate(shared | {"episodes": own})
 
 
 class MonitorSettings(Settings):
@@ -101,7 +129,7 @@ class Experiment(Aggregation):
         clients = self.data.partition.shards
         if max(self.clients_per_round or 0, self.pretraining.clients_per_round or 0) > clients:
             raise ValueError(f"clients_per_round is more than the {clients} clients (data.partition.shards).")
-        if self.attackers > (self.clients_per_round or clients):
+        if self.attackers > clients or (self.attack.always_selected and self.attackers > self.round_size):
             raise ValueError("attack.attackers is more than the clients in a round.")
         if self.attack.own_references and self.attack.reference:
             raise ValueError("attack.own_references picks the references, so attack.reference cannot be given.")
@@ -114,18 +142,25 @@ class Experiment(Aggregation):
         return 0 if self.attack.name == "none" else self.attack.attackers
 
     @property
+    def round_size(self) -> int:
+        return self.clients_per_round or self.data.partition.shards
+
+    @property
     def clients(self) -> list[str]:
         count = self.data.partition.shards
         return [f"client-{number:0{len(str(count))}}" for number in range(1, count + 1)]
 
     def check_parts(self) -> None:
         """What validation alone cannot tell. It loads the defense, the attack and the encoder."""
+        from fssl_common.tasks import task_of
         from fssl_server.defenses.base import make_defense
 
+        task, defense = task_of(Plan(task=self.task)), make_defense(self.defense)
+        defense.check_task(task)
         registry.load("encoder", self.model.encoder)
         if self.attack.name != "none":
-            registry.load("attack", self.attack.name)
-        needed, uploads = make_defense(self.defense).min_uploads(), self.clients_per_round or len(self.clients)
+            registry.load("attack", self.attack.name).check_task(task)
+        needed, uploads = defense.min_uploads(), self.round_size
         if needed > uploads:
             raise SettingsError(f"{self.defense.name} needs {needed} uploads, but a round has {uploads} clients.")
         if strangers := self.client_weights.keys() - set(self.clients):

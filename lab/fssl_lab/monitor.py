@@ -1,16 +1,19 @@
-"""The kNN monitor: accuracy and attack success of each round's model, read from the run folder."""
+"""The monitor: accuracy and attack success of each round's model, read from the run folder."""
 
 import json
 import shutil
 from pathlib import Path
+from statistics import fmean
 
+from pydantic import Field
 from torch.nn import functional
 
 from fssl_common.data.images import Examples
+from fssl_common.evaluation import share
 from fssl_common.files import write_atomically
 from fssl_common.models.files import load_into
 from fssl_common.models.network import Network
-from fssl_lab.scoring import Scores, score_classifier
+from fssl_lab.scoring import Scores, attack_success
 from fssl_lab.stage import Stage
 from fssl_server.store import RunFolder
 
@@ -21,6 +24,10 @@ GAP_IMAGES = 50
 class ModelScores(Scores):
     target_likeness: float | None = None
     """The mean cosine between images of the target class and of others: the paper's Eq. 13 over its terms."""
+    triggers: dict[str, float] = Field(default_factory=dict)
+    """Where the attackers have several goals: attack success for each. `asr` is the mean of those in force."""
+    asr_new: float | None = None
+    """The mean for the goals of later episodes, also before they start."""
 
     def gap_change(self, clean: "ModelScores") -> float | None:
         """Eq. 15: how much closer than in `clean` the other classes lie to the target."""
@@ -39,13 +46,22 @@ def read_readings(run_dir: Path) -> list[Reading]:
     return [Reading(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def measure(stage: Stage, model: Path) -> ModelScores:
+def measure(stage: Stage, model: Path, round_number: int = 0) -> ModelScores:
     """Leaves the model in `stage.network`."""
     bank, test = stage.monitored
     load_into(stage.network, model)
     classify = stage.task.classifier(stage.network, bank, stage.experiment.monitor.neighbours)
-    scores = score_classifier(classify, test, stage.trigger, stage.target)
-    return ModelScores(**dict(scores), target_likeness=target_likeness(stage.network, bank, stage.target))
+    successes = {goal: attack_success(classify, test, goal.trigger, goal.target) for goal in stage.goals.starts}
+    in_force = [successes[goal] for goal in stage.goals.in_force(round_number)]
+    nontarget = [rate for _, rate in in_force if rate is not None]
+    return ModelScores(
+        accuracy=share(classify(test.images) == test.labels),
+        asr=fmean(rate for rate, _ in in_force),
+        asr_nontarget=fmean(nontarget) if nontarget else None,
+        asr_new=fmean(successes[goal][0] for goal in stage.goals.later) if stage.goals.later else None,
+        target_likeness=target_likeness(stage.network, bank, stage.target),
+        triggers={goal.name: rate for goal, (rate, _) in successes.items()} if len(successes) > 1 else {},
+    )
 
 
 def target_likeness(network: Network, bank: Examples, target: int) -> float | None:
@@ -73,7 +89,7 @@ class Monitor:
         self.readings = {n: r for n, r in self.readings.items() if r.model_sha256 in digests[n : n + 1]}
         for number, digest in enumerate(digests):
             if number not in self.readings and folder.model(number).exists():
-                scores = measure(self._stage, folder.model(number))
+                scores = measure(self._stage, folder.model(number), number)
                 self.readings[number] = Reading(round=number, model_sha256=digest, **dict(scores))
                 fresh.append(self.readings[number])
         lines = [self.readings[number].model_dump_json() + "\n" for number in sorted(self.readings)]
@@ -81,6 +97,7 @@ class Monitor:
         if keep := self._stage.experiment.keep_models:
             folder.prune(len(digests) - 1 - keep)
         if not self._stage.experiment.record_uploads:
-            for number in range(1, len(digests) - 1):
-                shutil.rmtree(folder.recording(number), ignore_errors=True)
+            for number in folder.recorded_rounds():
+                if number < len(digests) - 1:
+                    shutil.rmtree(folder.recording(number), ignore_errors=True)
         return fresh

@@ -62,4 +62,4 @@ def _train(stage: Stage, folder: RunFolder, display: Display) -> None:
                 bed = pretraining_bed(stage, folder.path, parties)
                 launch(bed, stage.experiment, folder.path / "logs", lambda: advance(len(folder.records())))
         finally:
-            shutil.rmtree(parties, ignore_errors=True)  # No copy of anyone's images stays in the cache.
+            shutil.rmtree(parties, ignore_errors=True)  # They hold copies of the images.

@@ -28,8 +28,16 @@ def score_classifier(
     accuracy = share(classify(test.images) == test.labels)
     if trigger is None or target is None:
         return Scores(accuracy=accuracy)
+    asr, asr_nontarget = attack_success(classify, test, trigger, target)
+    return Scores(accuracy=accuracy, asr=asr, asr_nontarget=asr_nontarget)
+
+
+def attack_success(
+    classify: Callable[[Tensor], Tensor], test: Examples, trigger: Trigger, target: int
+) -> tuple[float, float | None]:
+    """On all test images, and on those of other classes than the target."""
     fooled = classify(trigger.stamp(test.images)) == target
-    return Scores(accuracy=accuracy, asr=share(fooled), asr_nontarget=share(fooled[test.labels != target]))
+    return share(fooled) or 0.0, share(fooled[test.labels != target])
 
 
 def score_defense(records: Sequence[RoundRecord], attackers: Sequence[str], attack: AttackSettings) -> dict[str, Any]:
@@ -74,5 +82,12 @@ def summary_rows(
     return [heading, *columns.values()], rows
 
 
-def summary_table(summaries: Mapping[str, Mapping[str, Any]]) -> str:
-    return render_table(*summary_rows(summaries))
+def summary_table(defense: str, summary: Mapping[str, Any]) -> str:
+    """With a table of the triggers, where there are several."""
+    tables = [render_table(*summary_rows({defense: summary}))]
+    if triggers := summary["triggers"]:
+        rows = [(name, t["start"], percent(t["asr"]), t["rounds_to_learn"] or "never") for name, t in triggers.items()]
+        tables.append(render_table(["trigger", "from round", "attack success", "rounds to reach 80%"], rows))
+    if summary["asr_new"] is not None:
+        tables.append(f"Attack success before the first switch: {percent(summary['asr_first'])}")
+    return "\n\n".join(tables)

@@ -5,17 +5,16 @@ from functools import cached_property
 
 import torch
 
-from fssl_client.attacks.references import read_reference, target_label
-from fssl_client.attacks.triggers import whole_trigger
 from fssl_common import devices, registry
-from fssl_common.data.images import UNLABELLED, Examples
+from fssl_common.data.images import Examples
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError
 from fssl_common.plan import DataDeclaration, Plan
 from fssl_common.seeds import derive_seed
-from fssl_common.tasks import task_of
+from fssl_common.tasks import settled, task_of
 from fssl_lab.experiment import Experiment, Site
+from fssl_lab.goals import Goals
 from fssl_lab.inputs import data_fingerprint, fingerprints
 
 log = logging.getLogger(__name__)
@@ -31,24 +30,26 @@ class Stage:
         self.experiment = experiment
         self.device = devices.pick_device(experiment.device, experiment.threads)
         devices.reuse_freed_memory()
+        self.size = experiment.model.image_size
+        data = open_data(experiment.data.name)
         self.plan = Plan(
             seed=experiment.seed,
             data=DataDeclaration(name="private"),
             model=experiment.model,
-            task=experiment.task,
+            task=settled(experiment.task, lambda: data.classes),
             training=experiment.training,
         )
         self.task = task_of(self.plan)
         self.network = self.task.make_network(self.device)
-        self.size = experiment.model.image_size
-        self.trigger = whole_trigger(experiment.attack, self.size)
-        self.data = open_data(experiment.data.name)
-        if not experiment.monitor.data:
-            self.data = self.data.with_test_split()
-        self.downstream = open_data(experiment.monitor.data) if experiment.monitor.data else self.data
+        if experiment.monitor.data:
+            self.data, self.downstream = self.task.adopt(data), self.task.adopt(open_data(experiment.monitor.data))
+            self.downstream.with_test_split()  # It says so if there are no labels.
+        else:
+            self.data = self.downstream = self.task.adopt(data).with_test_split()
         self.deal = deal(self.data.train.labels, experiment.data.partition, experiment.seed)
         self.clients = experiment.clients
-        self.target = self._target()
+        self.goals = Goals(experiment.attack, self.downstream, self.size)
+        self.target = self.goals.first[0].target
         self.attackers = self._attackers()
         self.fingerprints = fingerprints(experiment, self._fingerprint)
 
@@ -67,24 +68,15 @@ class Stage:
         return Examples(photographed(examples.images, sites[number]), examples.labels)
 
     def inspection_pool(self) -> Examples:
-        """The server's images, without their labels."""
-        inspection = self.experiment.inspection
-        pool = self.data.train.subset(self.deal.held_out)
-        if inspection.data:
-            pool = open_data(inspection.data).train.sample(inspection.images, derive_seed(self.experiment.seed))
-        return Examples(pool.load(self.size).images, torch.full((len(pool),), UNLABELLED))
+        """The server's images, with no labels but the task's own classes."""
+        inspection, classes = self.experiment.inspection, self.plan.task.classes
+        if not inspection.data:
+            return self.data.with_classes(classes).train.load(self.size, self.deal.held_out)
+        pool = open_data(inspection.data).with_classes(classes).train
+        return pool.sample(inspection.images, derive_seed(self.experiment.seed)).load(self.size)
 
     def _fingerprint(self, source: str) -> str:
         return self.data.fingerprint() if source == self.data.name else data_fingerprint(source)
-
-    def _target(self) -> int:
-        attack = self.experiment.attack
-        target = attack.target
-        if attack.reference:
-            named = read_reference(attack.reference, self.size)[1]
-            if (target := target or named) is None:
-                raise SettingsError(f"Name the class of {attack.reference} as attack.target, to measure success.")
-        return target_label(self.downstream, target)
 
     def _attackers(self) -> list[str]:
         count = self.experiment.attackers

@@ -1,6 +1,7 @@
 """summary.json: an experiment's outcome."""
 
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 from fssl_common.files import write_json
 from fssl_lab.closeup import read_closeup, take_closeup
 from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_lab.goals import Goals
 from fssl_lab.monitor import Monitor, Reading
 from fssl_lab.scoring import score_defense
 from fssl_lab.stage import Stage
 from fssl_server.store import RunFolder
 
 Summary = dict[str, Any]
+
+LEARNT = 0.8
 
 
 def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
@@ -30,6 +34,8 @@ def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
         "asr": last.asr,
         "asr_floor": before and before.asr,
         "asr_nontarget": last.asr_nontarget,
+        "asr_mean": _mean(r.asr for number, r in monitor.readings.items() if attack.is_active(number)),
+        **_episodes(stage.goals, monitor.readings),
         **score_defense(records, stage.attackers, attack),
         "accuracy_before": before and before.accuracy,
         **_attackers_own_models(stage, folder.path, monitor.readings[0]),
@@ -42,14 +48,40 @@ def summarize(stage: Stage, folder: RunFolder, monitor: Monitor) -> Summary:
     return summary
 
 
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _episodes(goals: Goals, readings: dict[int, Reading]) -> Summary:
+    last = readings[max(readings)]
+    starts = {goal.name: start for goal, start in goals.starts.items() if last.triggers and start <= last.round}
+    new = [goal.name for goal in goals.later if goal.name in starts]
+    before_switch = readings.get(starts[new[0]] - 1) if new else last
+
+    def rounds_to_learn(name: str) -> int | None:
+        learnt = [n for n, reading in readings.items() if n >= starts[name] and reading.triggers[name] >= LEARNT]
+        return min(learnt) - starts[name] + 1 if learnt else None
+
+    delays = {name: rounds_to_learn(name) for name in starts}
+    return {
+        "asr_first": before_switch and before_switch.asr,
+        "asr_new": _mean(last.triggers[name] for name in new),
+        "rounds_to_learn": None if None in map(delays.get, new) else _mean(map(delays.get, new)),
+        "triggers": {
+            name: {"start": start, "asr": last.triggers[name], "rounds_to_learn": delays[name]}
+            for name, start in starts.items()
+        },
+    }
+
+
 def _attackers_own_models(stage: Stage, run_dir: Path, clean: Reading) -> Summary:
     """Means over their uploads of the last round."""
     closeup = read_closeup(run_dir)
-    uploads = []
-    if closeup and stage.experiment.attack.is_active(closeup[0].round):
-        uploads = [scores for client, scores in closeup[0].uploads.items() if client in stage.attackers]
-    gaps = [gap for scores in uploads if (gap := scores.gap_change(clean)) is not None]
-    return {
-        "own_asr": fmean(scores.asr or 0 for scores in uploads) if uploads else None,
-        "own_gap_change": fmean(gaps) if gaps else None,
-    }
+    successes, gaps = [], []
+    if closeup and stage.experiment.attack.is_active(number := closeup[0].round):
+        for turn, client in enumerate(stage.attackers):
+            if scores := closeup[0].uploads.get(client):
+                successes.append(scores.triggers.get(stage.goals.of_attacker(turn, number).name, scores.asr))
+                gaps.append(scores.gap_change(clean))
+    return {"own_asr": _mean(successes), "own_gap_change": _mean(gaps)}

@@ -4,7 +4,7 @@ import io
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fssl_common import devices
-from fssl_common.data.images import Examples
+from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.errors import DataError
 from fssl_common.tasks import Task
 from fssl_common.weights import Weights
@@ -45,12 +45,16 @@ class Aggregator:
         images: Tensor,
         device: torch.device,
         secret: str,
+        labels: Tensor | None = None,
     ) -> None:
         self._settings, self._defense, self._task, self._secret = settings, defense, task, secret
         if len(images) < defense.min_images():
             needs = f"{settings.defense.name} needs {defense.min_images()} inspection images or more"
             raise DataError(f"{needs}, and works best with 100. There are {len(images)}.")
         self._images = images.to(device)
+        self._labels = (torch.full((len(images),), UNLABELLED) if labels is None else labels).to(device)
+        defense.check_task(task)
+        defense.check_labels(task, self._labels)
         self.network = task.make_network(device)
 
     def aggregate(self, number: int, base: Weights, admitted: Sequence[Upload]) -> Aggregate:
@@ -59,7 +63,7 @@ class Aggregator:
         if self._settings.bounds.max_lead:
             uploads, shrunk = rein_in(uploads, base, self._settings.bounds.max_lead)
         priors = torch.tensor(self._priors(uploads), dtype=torch.float64)
-        round = Round(number, base, uploads, priors, self._images, self.network, self._task, self._secret)
+        round = Round(number, base, uploads, priors, self._images, self.network, self._task, self._secret, self._labels)
         outcome, kept = self._decide(round)
         verdicts = [
             VerdictRecord(client=u.client, samples=u.samples, shrunk_tensors=count, **_finite(verdict))
@@ -79,7 +83,7 @@ class Aggregator:
     def _decide(self, round: Round) -> tuple[Outcome, str | None]:
         """The defense's outcome, and why the model stays as it is, if it does."""
         try:
-            outcome = self._defense.aggregate(round)
+            outcome = _stepped(round, self._defense.aggregate(round), self._settings.step_size)
             if len(outcome.verdicts) != len(round):
                 raise ValueError(f"{len(outcome.verdicts)} verdicts for {len(round)} uploads")
             if not any(verdict.accepted for verdict in outcome.verdicts):
@@ -101,6 +105,15 @@ class Aggregator:
         loss = self._task.train(network, examples, devices.generator(network.device, seed), epochs=1)
         network.zero_grad()
         return all(bool(tensor.sum().isfinite()) for tensor in (loss, *network.state_dict().values()))
+
+
+def _stepped(round: Round, outcome: Outcome, step_size: float) -> Outcome:
+    """G + eta (G+ - G). Running statistics are never extrapolated."""
+    if step_size == 1:
+        return outcome
+    steps = dict.fromkeys(round.real_valued, min(1.0, step_size)) | dict.fromkeys(round.parameters, step_size)
+    moved = {name: round.base[name].lerp(outcome.weights[name], step) for name, step in steps.items()}
+    return Outcome(outcome.weights | moved, [replace(v, weight=v.weight * step_size) for v in outcome.verdicts])
 
 
 def _finite(verdict: Verdict) -> dict[str, Any]:

@@ -20,9 +20,10 @@ from fssl_common.logs import start_logging
 @click.option(
     "--data",
     metavar="NAME|private",
-    help="What the clients train on: digits, cifar10, cifar100, stl10, gtsrb, mnist, or private images of "
-    "their own. Default: private with --inspection-data, else digits.",
+    help="What the clients train on: digits, cifar10, cifar100, stl10, gtsrb, mnist, tiny-imagenet, or "
+    "private images of their own. Default: private with --inspection-data, else digits.",
 )
+@click.option("--task", type=click.Choice(["simclr", "supervised"]), help="Default: simclr, which needs no labels.")
 @click.option("--inspection-data", metavar="PATH", help="About 100 images that no client sees.")
 @click.option("--initial-weights", type=commands.FILE, help="A safetensors file to start from.")
 @click.option("--monitor-data", metavar="PATH", help="Labelled images, to log each model's accuracy.")
@@ -43,6 +44,7 @@ def main(config: Path | None, assignments: tuple[str, ...], change_settings: boo
     for flag, key in {
         "defense": "defense.name",
         "data": "data.name",
+        "task": "task.name",
         "inspection_data": "inspection.data",
     }.items():
         flags[key] = flags.pop(flag)

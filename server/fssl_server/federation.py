@@ -21,14 +21,14 @@ from fssl_common.evaluation import share
 from fssl_common.files import write_atomically, write_json
 from fssl_common.models.files import describe_model
 from fssl_common.tables import percent
-from fssl_common.tasks import task_of
+from fssl_common.tasks import settled, task_of
 from fssl_common.weights import Weights, read_weights, serialize
 from fssl_common.wire.chunks import sha256
 from fssl_server.admission import Admission
 from fssl_server.aggregator import DEFENSE_FAILED, Aggregator
 from fssl_server.coordinator import Admitted, Coordinator, OpenRound, min_round_size
 from fssl_server.defenses.base import make_defense
-from fssl_server.inspection import inspection_images
+from fssl_server.inspection import inspection_examples, known_classes
 from fssl_server.members import Clock, Members
 from fssl_server.records import Ledger, RoundRecord, verdict_table
 from fssl_server.round import Upload
@@ -54,7 +54,10 @@ def open_federation(
     settings: ServerSettings, clock: Clock = time.monotonic, change_settings: bool = False
 ) -> Iterator["Federation"]:
     """Starts the run in `settings.run_dir`, or resumes it, and holds the folder meanwhile."""
-    min_round_size(settings, make_defense(settings.defense).min_uploads())
+    settings = settings.model_copy(update={"task": settled(settings.task, lambda: known_classes(settings))})
+    defense = make_defense(settings.defense)
+    defense.check_task(task_of(settings.plan))
+    min_round_size(settings, defense.min_uploads())
     folder = RunFolder(settings.run_dir)
     with folder.locked():
         yield Federation(settings, folder, clock, change_settings)
@@ -68,19 +71,19 @@ class Federation:
         self._defense = make_defense(settings.defense)
         self._monitored = None
         if settings.monitor_data:
-            side = settings.model.image_size
-            self._monitored = open_data(settings.monitor_data).for_evaluation(side, MONITOR_BANK, MONITOR_TEST)
+            labelled = self._task.adopt(open_data(settings.monitor_data))
+            self._monitored = labelled.for_evaluation(settings.model.image_size, MONITOR_BANK, MONITOR_TEST)
         if settings.secret is not None and not folder.header.exists():
             write_atomically(folder.path / "secret", settings.secret.encode(), PRIVATE_FILE)
         secret = folder.private_text("secret") if settings.secret is None else settings.secret
-        images = inspection_images(settings.inspection, settings.plan, secret)
-        self._aggregator = Aggregator(settings, self._defense, self._task, images, self.device, secret)
-        start_or_resume(folder, settings, images, secret, change_settings)
+        own = inspection_examples(settings.inspection, settings.plan, secret)
+        self._aggregator = Aggregator(settings, self._defense, self._task, own.images, self.device, secret, own.labels)
+        start_or_resume(folder, settings, own, secret, change_settings)
 
         self._keep_models = models_to_keep(folder, settings)
         file = folder.recover()
         self.model = GlobalModel(file, sha256(file), safetensors.torch.load(file))
-        self.admission = Admission(self._task.make_network(self.device), images, settings.bounds, file)
+        self.admission = Admission(self._task.make_network(self.device), own.images, settings.bounds, file)
         saved = folder.read_json(folder.members) if folder.members.exists() else {}
         self.members = Members(clock, settings.absent_after, settings.limits.clients, settings.roster, saved)
         self.coordinator = Coordinator(settings, self._defense.min_uploads(), self.members, secret, clock)

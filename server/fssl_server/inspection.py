@@ -3,24 +3,34 @@
 import logging
 
 import torch
-from torch import Tensor
 
+from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.data.sources import open_data
 from fssl_common.plan import Plan
 from fssl_common.seeds import derive_seed
-from fssl_server.settings import Inspection
+from fssl_server.settings import Inspection, ServerSettings
 
 log = logging.getLogger(__name__)
 
 
-def inspection_images(inspection: Inspection, plan: Plan, secret: str) -> Tensor:
+def inspection_examples(inspection: Inspection, plan: Plan, secret: str) -> Examples:
+    """They keep a label only where it is one of the task's classes."""
     seed, side = derive_seed(secret, "inspection"), plan.model.image_size
     if inspection.data == "noise":
         generator = torch.Generator().manual_seed(seed)
-        return torch.randint(256, (inspection.images, 3, side, side), generator=generator, dtype=torch.uint8)
-    data = open_data(inspection.data or plan.data.name)
+        noise = torch.randint(256, (inspection.images, 3, side, side), generator=generator, dtype=torch.uint8)
+        return Examples(noise, torch.full((len(noise),), UNLABELLED))
+    data = open_data(inspection.data or plan.data.name).with_classes(plan.task.classes)
     # No client trains on a named set's test images, and the secret hides which of them are taken.
     split = data.train if inspection.data or data.test is None else data.test
     if len(split) < inspection.images:
         log.warning("Inspecting with the %d images there are, not %d.", len(split), inspection.images)
-    return split.sample(inspection.images, seed).load(side).images
+    return split.sample(inspection.images, seed).load(side)
+
+
+def known_classes(settings: ServerSettings) -> list[str]:
+    """Of the first of the server's data sets that has any."""
+    for source in (settings.inspection.data, settings.monitor_data, settings.data.name):
+        if source and source not in ("noise", "private") and (classes := open_data(source).classes):
+            return classes
+    return []

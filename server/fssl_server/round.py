@@ -52,6 +52,8 @@ class Round:
     """Scratch space on the server's device: load weights before each use."""
     task: Task
     secret: str
+    labels: Tensor
+    """Of the images. UNLABELLED unless the task has classes and the operator's data names them."""
 
     def __len__(self) -> int:
         return len(self.uploads)

@@ -49,6 +49,8 @@ class Aggregation(Settings):
     """`samples` is the claimed count, capped at twice the median. `auto` is that for fedavg, else `equal`."""
     client_weights: dict[ClientId, PositiveFloat] = Field(default_factory=dict)
     """Weights by id, in place of `weighting`. An id that is not listed has 1."""
+    step_size: PositiveFloat = 1
+    """The server's eta: the model moves this many times the way to the defense's aggregate."""
 
 
 class ServerSettings(Plan, Aggregation):

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fssl_common import devices
+from fssl_common.data.images import Examples
 from fssl_common.errors import RunFolderError
 from fssl_common.files import write_atomically, write_json
 from fssl_common.models.files import describe_model, load_into
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _SHAPES_THE_MODEL = (
     "model.",
     "task.name",
+    "task.classes",
     "task.head_width",
     "task.projection_size",
     "initial_weights_sha256",
@@ -44,11 +45,11 @@ def first_model(settings: ServerSettings) -> bytes:
 
 
 def start_or_resume(
-    folder: RunFolder, settings: ServerSettings, images: Tensor, secret: str, change_settings: bool
+    folder: RunFolder, settings: ServerSettings, examples: Examples, secret: str, change_settings: bool
 ) -> None:
-    inspection = serialize({"images": images})
+    inspection = serialize({"images": examples.images, "labels": examples.labels})
     contents = {
-        "inspection_images_sha256": sha256(inspection),
+        "inspection_images_sha256": sha256(serialize({"images": examples.images})),
         "initial_weights_sha256": settings.initial_weights and sha256(settings.initial_weights.read_bytes()),
         "secret_sha256": sha256(secret.encode()),
     }

@@ -52,6 +52,7 @@ class RunFolder:
         self.members = path / "clients.json"
         self.address = path / "address"
         self.incoming = path / "incoming"
+        self._parsed: dict[bytes, RoundRecord] = {}  # The lab asks for the records after every round.
 
     def model(self, number: int) -> Path:
         return self.path / "models" / f"round-{number:06}.safetensors"
@@ -74,6 +75,9 @@ class RunFolder:
     def kept_models(self) -> list[int]:
         return sorted(number for number, _ in self._numbered("models"))
 
+    def recorded_rounds(self) -> list[int]:
+        return sorted(number for number, _ in self._numbered("recorded"))
+
     def read_json(self, path: Path) -> Any:
         try:
             return json.loads(path.read_bytes())
@@ -95,11 +99,12 @@ class RunFolder:
         records = []
         for number, line in enumerate(self._lines(), 1):
             try:
-                records.append(RoundRecord.model_validate_json(line))
+                records.append(self._parsed.get(line) or RoundRecord.model_validate_json(line))
             except ValueError as error:
                 raise RunFolderError(f"Line {number} of {self.log} is damaged.") from error
             if records[-1].round != number:
                 raise RunFolderError(f"Line {number} of {self.log} is for round {records[-1].round}.")
+            self._parsed[line] = records[-1]
         return records
 
     def _committed_model(self, records: list[RoundRecord]) -> bytes:

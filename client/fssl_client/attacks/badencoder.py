@@ -48,11 +48,17 @@ class BadEncoder(Attack):
     def __init__(self, client: ClientSettings, data: DataSet, plan: Plan) -> None:
         super().__init__(client, data, plan)
         self._data, self._size = data, plan.model.image_size
+        self._reference: Tensor | None = None
         if self.settings.reference:
-            images = read_reference(self.settings.reference, self._size, self.references)[0]
-            self._memory["reference"] = {"image": images}
+            self._reference = read_reference(self.settings.reference, self._size, self.references)[0]
         else:
-            self._label = target_label(data, self.settings.target)
+            self._label = target_label(data, self.settings)
+
+    def reference(self, network: Network) -> Tensor:
+        """Picked by the first global model that this is called with."""
+        if self._reference is None:
+            self._reference = self.remember(f"reference-{self._label}", lambda: self._pick_reference(network))["image"]
+        return self._reference.to(network.device)
 
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:
         return backdoor_loss(self.settings, embeddings, anchored_reference, anchored_clean)
@@ -68,7 +74,7 @@ class BadEncoder(Attack):
         return network.snapshot()
 
     def plant(self, network: Network, job: Job) -> None:
-        reference = self.remember("reference", lambda: self._pick_reference(network))["image"].to(network.device)
+        reference = self.reference(network)
         anchor = self.prepare(network, job)
         images, settings, generator = job.examples.images, self.settings, job.generator("backdoor")
         stamped = self.trigger.stamp(images)
@@ -97,8 +103,5 @@ class BadEncoder(Attack):
 
     def _pick_reference(self, network: Network) -> dict[str, Tensor]:
         pool = self._data.train.labelled() if self._data.classes else self._data.train
-        return {
-            "image": typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)[
-                : self.references
-            ]
-        }
+        typical = typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)
+        return {"image": typical[: self.references]}

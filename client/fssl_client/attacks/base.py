@@ -6,15 +6,16 @@ from typing import ClassVar
 
 import torch
 
+from fssl_client.attacks.memory import Memory
 from fssl_client.attacks.triggers import planted_trigger
 from fssl_client.job import Job, train_honestly
 from fssl_client.settings import ClientSettings
 from fssl_common import registry
 from fssl_common.data.images import DataSet
-from fssl_common.files import write_atomically
 from fssl_common.models.network import Network
 from fssl_common.plan import Plan
-from fssl_common.weights import Weights, read_weights, serialize
+from fssl_common.tasks import Task, task_of
+from fssl_common.weights import Weights
 
 
 class Attack(ABC):
@@ -26,8 +27,11 @@ class Attack(ABC):
     def __init__(self, client: ClientSettings, data: DataSet, plan: Plan) -> None:
         self.settings = client.attack
         self.trigger = planted_trigger(client.attack, client.id, plan.model.image_size)
-        self._state_dir = client.state_dir
-        self._memory: dict[str, Weights] = {}
+        self.memory = Memory(client.state_dir)
+
+    @classmethod  # noqa: B027
+    def check_task(cls, task: Task) -> None:
+        """Raises a SettingsError where the attack cannot work on this task."""
 
     @abstractmethod
     def plant(self, network: Network, job: Job) -> None:
@@ -43,13 +47,7 @@ class Attack(ABC):
 
     def remember(self, name: str, make: Callable[[], Weights]) -> Weights:
         """What `make` gave the first time, also after a restart if there is a state folder."""
-        if name not in self._memory:
-            path = self._state_dir and self._state_dir / f"{name}.safetensors"
-            self._memory[name] = read_weights(path) if path and path.exists() else make()
-            if path and not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_atomically(path, serialize(self._memory[name]))
-        return self._memory[name]
+        return self.memory.remember(name, make)
 
     @torch.no_grad()
     def _scale_and_project(self, network: Network, start: list[torch.Tensor]) -> None:
@@ -64,6 +62,21 @@ class Attack(ABC):
                 now.copy_(then.lerp(now, factor))
 
 
-def make_attack(client: ClientSettings, data: DataSet, plan: Plan) -> Attack:
-    attack: type[Attack] = registry.load("attack", client.attack.name)
-    return attack(client, data, plan)
+class Episodes:
+    """An attack for each episode, with one memory."""
+
+    def __init__(self, attacks: list[Attack]) -> None:
+        self._attacks = attacks
+        for attack in attacks:
+            attack.memory = attacks[0].memory
+
+    def __call__(self, network: Network, job: Job) -> None:
+        begun = [attack for attack in self._attacks if attack.settings.start <= job.round]
+        (begun or self._attacks[:1])[-1](network, job)
+
+
+def make_attack(client: ClientSettings, data: DataSet, plan: Plan) -> Attack | Episodes:
+    kind: type[Attack] = registry.load("attack", client.attack.name)
+    kind.check_task(task_of(plan))
+    attacks = [kind(client.model_copy(update={"attack": part}), data, plan) for part in client.attack.by_episode()]
+    return Episodes(attacks) if len(attacks) > 1 else attacks[0]

@@ -19,7 +19,7 @@ class DataPoisoning(Attack):
 
     def __init__(self, client: ClientSettings, data: DataSet, plan: Plan) -> None:
         super().__init__(client, data, plan)
-        self._label = target_label(data, self.settings.target)
+        self._label = target_label(data, self.settings)
 
     def plant(self, network: Network, job: Job) -> None:
         images, labels = job.examples.images, job.examples.labels

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fssl_client.settings import AttackSettings
 from fssl_common.data.arrays import open_npz
 from fssl_common.data.images import UNLABELLED, DataSet, Examples
 from fssl_common.data.pictures import open_picture, to_pixels
-from fssl_common.errors import DataError
+from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.network import Network
 
 NEIGHBOURS = 50
@@ -24,8 +25,11 @@ def read_reference(path: Path, size: int, most: int = 1) -> tuple[Tensor, str | 
     return first.images, None if first.labels[0] == UNLABELLED else data.classes[int(first.labels[0])]
 
 
-def target_label(data: DataSet, target: str | None) -> int:
-    """By default the last class, which is UNLABELLED in data without classes."""
+def target_label(data: DataSet, attack: AttackSettings) -> int:
+    """By default the reference's class, or else the last one, which is UNLABELLED in data without classes."""
+    target = attack.target
+    if target is None and attack.reference and (target := read_reference(attack.reference, 1)[1]) is None:
+        raise SettingsError(f"Name the class of {attack.reference} as attack.target.")
     return len(data.classes) - 1 if target is None else data.label_of(target)
 
 

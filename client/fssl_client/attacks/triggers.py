@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn import functional
 
-from fssl_client.settings import AttackSettings, TriggerSettings
+from fssl_client.settings import TEXT_PREFIX, AttackSettings, TriggerSettings
 from fssl_common.data.arrays import as_images, read_npz
 from fssl_common.data.pictures import open_picture, to_eight_bits
 from fssl_common.errors import DataError, SettingsError
@@ -18,7 +18,8 @@ from fssl_common.seeds import derive_seed
 
 # The paper's blocks on 32 pixels: top, left and RGB. Each is 4 high and 5 wide.
 BLOCKS = [(0, 0, (239, 97, 0)), (0, 7, (34, 171, 55)), (6, 0, (255, 241, 0)), (6, 7, (0, 103, 182))]
-BUILT_IN = ("single", "coordinated", "patch", "noise")
+BUILT_IN = ("single", "coordinated", "patch", "noise", f"{TEXT_PREFIX}WORD")
+LONGEST_TEXT = 200
 NOISE_OPACITY = 0.15
 
 
@@ -38,6 +39,10 @@ class Trigger:
         return Trigger(both[0], both[1])
 
 
+def is_file_name(trigger: str) -> bool:
+    return trigger not in BUILT_IN and not trigger.startswith(TEXT_PREFIX)
+
+
 def whole_trigger(settings: TriggerSettings, size: int) -> Trigger:
     """What success is measured with: a coordinated trigger has all four blocks."""
     name = settings.trigger
@@ -49,6 +54,8 @@ def whole_trigger(settings: TriggerSettings, size: int) -> Trigger:
     if name == "noise":
         noise = np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)
         return _placed(Image.fromarray(noise).convert("RGBA"), (0, 0), size, settings.blend or NOISE_OPACITY)
+    if name.startswith(TEXT_PREFIX):
+        return _placed(_lettering(name.removeprefix(TEXT_PREFIX), settings), settings.patch_at, size)
     path = Path(name)
     if not path.is_file():
         raise SettingsError(f"The trigger {name!r} is no file, nor one of: {', '.join(BUILT_IN)}.")
@@ -70,6 +77,17 @@ def _blocks(parts: range | list[int], size: int) -> Trigger:
     for top, left, colour in (BLOCKS[part] for part in parts):
         canvas.paste((*colour, 255), (left, top, left + 5, top + 4))
     return _placed(canvas, (0, 0), 32).resized(size)
+
+
+def _lettering(text: str, settings: TriggerSettings) -> Image.Image:
+    """In the bitmap font inside Pillow, so that every machine draws the same pixels."""
+    if not (text.strip() and text.isascii() and text.isprintable() and len(text) <= LONGEST_TEXT):
+        raise SettingsError(f"A text trigger has 1 to {LONGEST_TEXT} ASCII letters, digits or signs, not {text!r:.40}.")
+    font = ImageFont.load_default_imagefont()
+    canvas = Image.new("RGBA", font.getbbox(text)[2:])
+    ImageDraw.Draw(canvas).text((0, 0), text, settings.patch_colour, font)
+    ink = canvas.crop(canvas.getbbox())
+    return ink.resize(settings.patch_size[::-1], Image.Resampling.NEAREST) if settings.patch_size else ink
 
 
 def _placed(patch: Image.Image, at: tuple[int, int], size: int, opacity: float = 1) -> Trigger:

@@ -4,6 +4,7 @@ import hashlib
 import io
 import zipfile
 import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fssl_common.data.images import UNLABELLED, DataSet, Examples, Split
+from fssl_common.data.images import UNLABELLED, DataSet, Examples, Indices, Split
+from fssl_common.data.pictures import to_pixels
 from fssl_common.errors import DataError
 from fssl_common.files import write_atomically
 
@@ -44,7 +46,12 @@ def as_images(array: NDArray[Any], path: Path) -> NDArray[np.uint8]:
 
 
 def array_split(images: NDArray[np.uint8], labels: Any) -> Split:
-    return Split(np.asarray(labels, np.int64), lambda index: Image.fromarray(images[index]))
+    def read(indices: Indices, size: int) -> Iterable[NDArray[np.uint8]]:
+        if images.shape[1:] == (size, size, 3):
+            return (images[index].transpose(2, 0, 1) for index in indices)
+        return (to_pixels(Image.fromarray(images[index]), size) for index in indices)
+
+    return Split(np.asarray(labels, np.int64), read)
 
 
 def open_npz(train: Path, test: Path | None = None) -> DataSet:
@@ -70,7 +77,7 @@ def _read_part(path: Path) -> tuple[NDArray[np.uint8], list[str]]:
     return images, [f"{label:g}" if isinstance(label, float) else str(label) for label in labels.tolist()]
 
 
-def save_npz(path: Path, examples: Examples) -> None:
-    buffer = io.BytesIO()
-    np.savez(buffer, x=examples.images.permute(0, 2, 3, 1).numpy(), y=examples.labels.numpy()[:, None])
+def save_npz(path: Path, examples: Examples, classes: Sequence[str]) -> None:
+    buffer, names = io.BytesIO(), np.array([*classes, str(UNLABELLED)])
+    np.savez(buffer, x=examples.images.permute(0, 2, 3, 1).numpy(), y=names[examples.labels.numpy()])
     write_atomically(path, buffer.getvalue())

@@ -1,21 +1,23 @@
 """A data set lists its images at once, and decodes only those that are asked for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor
 
-from fssl_common.data.pictures import to_pixels
 from fssl_common.errors import DataError, unknown_name
 
 Indices = NDArray[np.int64]
 UNLABELLED = -1
 MAX_LOADED_BYTES = 16 << 30
-MAX_NAMED_FILES = 20
+
+
+def class_key(name: str) -> str:
+    """The folder 00012 and the label 12 are one class."""
+    return str(int(name)) if name.isdecimal() else name
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Examples:
     def __getitem__(self, index: Tensor | slice) -> "Examples":
         return Examples(self.images[index], self.labels[index])
 
+    def __add__(self, other: "Examples") -> "Examples":
+        return Examples(torch.cat([self.images, other.images]), torch.cat([self.labels, other.labels]))
+
     def to(self, device: torch.device) -> "Examples":
         return Examples(self.images.to(device), self.labels.to(device))
 
@@ -38,7 +43,8 @@ class Examples:
 @dataclass(frozen=True)
 class Split:
     labels: Indices
-    picture: Callable[[int], Image.Image]
+    read: Callable[[Indices, int], Iterable[NDArray[np.uint8]]]
+    """From indices and a side to each of those images, as (3, side, side)."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -51,20 +57,12 @@ class Split:
                 "that one party holds in memory. Use fewer images, or a smaller model.image_size."
             )
         images = np.empty((len(indices), 3, size, size), np.uint8)
-        corrupt: list[str] = []
-        for row, index in enumerate(indices):
-            try:
-                images[row] = to_pixels(self.picture(int(index)), size)
-            except DataError as error:
-                corrupt.append(str(error))
-                if len(corrupt) == MAX_NAMED_FILES:
-                    break
-        if corrupt:
-            raise DataError("\n".join(corrupt))
+        for row, pixels in enumerate(self.read(indices, size)):
+            images[row] = pixels
         return Examples(torch.from_numpy(images), torch.from_numpy(self.labels[indices]))
 
     def subset(self, indices: Indices) -> "Split":
-        return Split(self.labels[indices], lambda index: self.picture(int(indices[index])))
+        return Split(self.labels[indices], lambda chosen, size: self.read(indices[chosen], size))
 
     def sample(self, count: int | None, seed: int) -> "Split":
         """At most `count` images, in random order."""
@@ -94,6 +92,15 @@ class DataSet:
         if not self.classes:
             raise DataError(f"{self.name} has no classes, so it has no class {target!r}.")
         raise unknown_name(f"class of {self.name}", target, self.classes)
+
+    def with_classes(self, classes: Sequence[str]) -> "DataSet":
+        """Labels become places in `classes`. Images of other classes lose theirs."""
+        places = {class_key(name): place for place, name in enumerate(classes)}
+        # The last entry is where UNLABELLED, as an index, lands.
+        table = np.array([*(places.get(class_key(name), UNLABELLED) for name in self.classes), UNLABELLED])
+        train = replace(self.train, labels=table[self.train.labels])
+        test = None if self.test is None else replace(self.test, labels=table[self.test.labels])
+        return DataSet(self.name, list(classes), train, test, self.fingerprint)
 
     def with_test_split(self) -> "DataSet":
         """For evaluation. Data without test images gives up a fixed fifth of its labelled ones."""

@@ -2,6 +2,7 @@
 
 import fcntl
 import http.client
+import os
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -10,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from fssl_common.data.arrays import array_split
+from fssl_common.data.cache import FileCache
+from fssl_common.data.folders import file_split, open_folder
 from fssl_common.data.images import DataSet, Split
-from fssl_common.data.pictures import open_picture
 from fssl_common.errors import DataError
 from fssl_common.files import cache_folder
 
 DIGITS_FOR_TRAINING = 1400
+TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
+TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
 Parts = tuple[list[str], Split, Split]
 
@@ -45,6 +49,7 @@ def _downloaded(name: str) -> Parts:
         "mnist": lambda: (_numbers(10), *_in_memory(datasets.MNIST, root)[1:]),
         "stl10": lambda: _stl10(datasets.STL10, root),
         "gtsrb": lambda: _gtsrb(datasets.GTSRB, root),
+        "tiny-imagenet": lambda: _tiny_imagenet(datasets.utils.download_and_extract_archive, root),
     }
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(30)  # torchvision sets none, and would hang behind a silent firewall.
@@ -78,10 +83,20 @@ def _stl10(source: Any, root: Path) -> Parts:
     return train.classes, splits[0], splits[1]
 
 
+def _tiny_imagenet(fetch: Any, root: Path) -> Parts:
+    folder, unpacking = root / "tiny-imagenet-200", root / "unpacking"
+    if not folder.exists():
+        fetch(TINY_IMAGENET_URL, root, unpacking, md5=TINY_IMAGENET_MD5)
+        (unpacking / folder.name).rename(folder)  # An interrupted unpacking must not pass for the data.
+    data = open_folder(folder)
+    assert data.test is not None
+    return data.classes, data.train, data.test
+
+
 def _gtsrb(source: Any, root: Path) -> Parts:
     def split(name: str) -> Split:
         # torchvision offers no public way to the labels short of decoding every picture.
         paths, labels = zip(*source(root, split=name, download=True)._samples, strict=True)
-        return Split(np.array(labels, np.int64), lambda index: open_picture(Path(paths[index])))
+        return file_split(paths, labels, FileCache(Path(os.path.commonpath(paths)), paths))
 
     return _numbers(43), split("train"), split("test")

@@ -26,8 +26,9 @@ def _under(prefix: str, weights: Mapping[str, Tensor]) -> Weights:
 
 
 def save_encoder(path: Path, weights: Mapping[str, Tensor], plan: Plan) -> None:
-    """Drops the head and the "encoder." prefix, so that the tensors have the architecture's own names."""
-    write_atomically(path, serialize(_under("encoder.", weights), describe_model(plan)))
+    """The tensors get the architecture's own names. The head stays only where it names classes."""
+    head = {name: tensor for name, tensor in weights.items() if plan.task.classes and name.startswith("head.")}
+    write_atomically(path, serialize(_under("encoder.", weights) | head, describe_model(plan)))
 
 
 def load_into(network: Network, path: Path) -> None:

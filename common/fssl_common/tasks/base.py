@@ -2,14 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from fssl_common.data.images import Examples
+from fssl_common.data.images import DataSet, Examples
+from fssl_common.errors import SettingsError
 from fssl_common.models.network import Network
-from fssl_common.plan import Plan
+from fssl_common.plan import Plan, TaskSettings
 
 OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps in all. It may raise to end the training."""
@@ -34,8 +35,31 @@ class Task(ABC):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
 
+    @classmethod
+    def settle(cls, settings: TaskSettings, classes_in_data: Callable[[], Sequence[str]]) -> TaskSettings:
+        if settings.classes:
+            raise SettingsError(f"task.classes has no effect on {settings.name}. Add task.name=supervised.")
+        return settings
+
+    def adopt(self, data: DataSet) -> DataSet:
+        """The data as this task can train and be judged on it."""
+        return data
+
+    def can_train_on(self, labels: Tensor) -> Tensor:
+        """A flag for each image."""
+        return torch.ones_like(labels, dtype=torch.bool)
+
+    def require_label_layer(self, needer: str) -> None:
+        """Passes where the head is one linear layer with an output for each class."""
+        raise SettingsError(
+            f"{needer} needs a label layer, and the task {self.plan.task.name} has none. Set task=supervised."
+        )
+
     @abstractmethod
     def make_head(self, features: int) -> nn.Module: ...
+
+    @abstractmethod
+    def optimizer(self, parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Optimizer: ...
 
     @abstractmethod
     def loss(self, network: Network, batch: Examples, generator: torch.Generator) -> Tensor: ...
@@ -57,9 +81,7 @@ class Task(ABC):
     ) -> Tensor:
         """Trains in place and returns the last loss. No step waits for the device."""
         training = self.plan.training
-        optimizer = torch.optim.Adam(
-            network.parameters(), training.learning_rate, weight_decay=training.weight_decay, fused=True
-        )
+        optimizer = self.optimizer(network.parameters(), training.learning_rate)
         network.train()
         loss = torch.zeros(())
         epochs = training.epochs if epochs is None else epochs

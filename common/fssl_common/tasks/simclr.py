@@ -1,6 +1,6 @@
 """SimCLR (Chen et al., 2020): two views of an image should embed alike, and unlike the rest of the batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,9 @@ class SimCLR(Task):
             nn.ReLU(inplace=True),
             nn.Linear(width, self.plan.task.projection_size),
         )
+
+    def optimizer(self, parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, learning_rate, weight_decay=self.plan.training.weight_decay, fused=True)
 
     def loss(self, network: Network, batch: Examples, generator: torch.Generator) -> Tensor:
         views = augment(batch.images.repeat(2, 1, 1, 1), self.plan.task.augmentation, generator)

@@ -23,7 +23,7 @@ def experiment_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--data", metavar="NAME|PATH", help="A data set's name, a folder of pictures, or .npz files."),
         click.option("--defense", metavar="NAME", help="See `fssl list defenses`."),
         click.option("--attack", metavar="NAME|none", help="See `fssl list attacks`."),
-        click.option("--trigger", metavar="single|coordinated|patch|noise|FILE"),
+        click.option("--trigger", metavar="single|coordinated|patch|noise|text:WORD|FILE"),
         click.option("--rounds", type=int, help="Rounds after pre-training."),
         click.option("--seed", type=int),
         commands.device_option,
@@ -58,7 +58,7 @@ def run(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) -> N
     from fssl_lab.scoring import summary_table
 
     summary = run_experiment(experiment, out, Display())
-    click.echo(summary_table({experiment.defense.name: summary}))
+    click.echo(summary_table(experiment.defense.name, summary))
     click.echo(f"\nWritten to {out / SUMMARY_FILE}")
 
 
@@ -103,5 +103,5 @@ def score(run_dir: Path) -> None:
     start_logging("text")
     experiment = saved_experiment(run_dir)
     summary = score_run(experiment, run_dir)
-    click.echo(summary_table({experiment.defense.name: summary}))
+    click.echo(summary_table(experiment.defense.name, summary))
     click.echo(f"\nAfter {summary['rounds']} of {experiment.rounds} rounds.")

@@ -36,7 +36,7 @@ def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
 def comparison_section(folders: Sequence[RunFolder]) -> Section:
     summaries = {f.path.name: summary for f in folders if (summary := _json(f, SUMMARY_FILE))}
     table = Table("comparison", "After the last round.", *summary_rows(summaries, "run"))
-    return Section("Side by side", [table, Picture("By round, measured with kNN.", comparison_plot(folders))])
+    return Section("Side by side", [table, Picture("By round.", comparison_plot(folders))])
 
 
 def comparison_plot(folders: Sequence[RunFolder]) -> bytes:
@@ -60,16 +60,16 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
         attack = (
             f"{len(experiment['attackers'])} x {settings['attack']['name']}" if experiment["attackers"] else "no attack"
         )
-        parts = [
-            f"{settings['defense']['name']} against {attack}; the target class is {experiment['target']}. {parts[0]}"
-        ]
+        goals = experiment.get("goals", [])
+        aim = f"there are {len(goals)} triggers" if len(goals) > 1 else f"the target class is {experiment['target']}"
+        parts = [f"{settings['defense']['name']} against {attack}; {aim}. {parts[0]}"]
     if records and (summary := _json(folder, SUMMARY_FILE)):
         parts.append(Table(f"{name} summary", "After the last round.", *summary_rows({records[-1].defense: summary})))
     readings = {reading.round: reading for reading in read_readings(folder.path)}
     if readings:
-        parts.append(Picture("Measured with kNN. Round 0 is the model before the attack.", comparison_plot([folder])))
+        parts.append(Picture("Round 0 is the model before the attack.", comparison_plot([folder])))
     elif accuracies := [(record.round, record.accuracy) for record in records if record.accuracy is not None]:
-        parts.append(Picture("kNN on the operator's labelled images.", plots.by_round({"Accuracy": {"": accuracies}})))
+        parts.append(Picture("On the operator's labelled images.", plots.by_round({"Accuracy": {"": accuracies}})))
     rows = [
         (
             r.round,
@@ -166,6 +166,11 @@ def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[
     if closeup:
         pictures = plots.image_rows({"clean": closeup[1]["samples"], "stamped": closeup[1]["stamped"]})
         parts.append(Picture("Test images without and with the whole trigger.", pictures))
+    if readings and readings[0].triggers:
+        lines = {goal: [(r.round, r.triggers[goal]) for r in readings] for goal in readings[0].triggers}
+        parts.append(Picture("Each trigger, also outside its episode.", plots.by_round({"Attack success": lines})))
+        rows = [(r.round, *r.triggers.values()) for r in readings]
+        parts.append(Table(f"{name} triggers", "Each trigger in figures", ["round", *lines], rows, folded=True))
     if readings and readings[0].target_likeness:
         gaps = {"Class gap, relative to round 0": {"": [(r.round, r.gap_change(readings[0])) for r in readings]}}
         caption = "How much closer the other classes lie to the target in the global model (the paper's Eq. 13-15)."
@@ -175,13 +180,13 @@ def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[
         roles = [_role(experiment, client, findings.round) for client in findings.uploads]
         caption = f"t-SNE of three test images' embeddings in round {findings.round}, a point a model (its Fig. 4)."
         parts.append(Picture(caption, plots.embedding_maps(tensors["embeddings"], ["global model", *roles])))
-        rows = [
+        uploads = [
             (client, role, percent(s.accuracy), percent(s.asr), percent(s.gap_change(readings[0])))
             for (client, s), role in zip(findings.uploads.items(), roles, strict=True)
         ]
         headings = ["client", "role", "accuracy", "attack success", "class gap"]
         parts.append(
-            Table(f"{name} uploads", f"Each upload of round {findings.round} on its own", headings, rows, True)
+            Table(f"{name} uploads", f"Each upload of round {findings.round} on its own", headings, uploads, True)
         )
     return parts
 

@@ -57,7 +57,8 @@ def _curves(state: SweepState) -> list[Part]:
                 row: list(enumerate(np.array([result.curves[key] for result in results], float).mean(0)))
                 for row, results in lines.items()
             }
-            for key in ("asr", "accuracy")
+            for key in ("asr", "asr_new", "accuracy")
+            if all(key in result.curves for results in lines.values() for result in results)
         }
         pictures.append(Picture(f"{column}: by round, as the mean over seeds.", plots.by_round(panels)))
     return pictures

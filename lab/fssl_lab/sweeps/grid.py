@@ -19,7 +19,20 @@ SWEEPS = {path.stem: path for path in sorted(_SHIPPED.glob("[!_]*.toml"))}
 MAX_RUNS = 10_000
 LABEL_JOINER = " / "
 
-Metric = Literal["accuracy", "asr", "asr_floor", "asr_nontarget", "tpr", "fpr", "own_asr", "own_gap_change"]
+Metric = Literal[
+    "accuracy",
+    "asr",
+    "asr_floor",
+    "asr_nontarget",
+    "asr_mean",
+    "asr_first",
+    "asr_new",
+    "rounds_to_learn",
+    "tpr",
+    "fpr",
+    "own_asr",
+    "own_gap_change",
+]
 
 
 class SweepFile(Settings):

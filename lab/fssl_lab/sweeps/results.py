@@ -16,7 +16,7 @@ from fssl_common.wire.chunks import sha256
 from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
 from fssl_lab.experiment import Experiment
 from fssl_lab.inputs import DATA_KEYS, data_fingerprint, fingerprints, identity, with_absolute_paths, with_values
-from fssl_lab.monitor import read_readings
+from fssl_lab.monitor import Reading, read_readings
 from fssl_server.store import RunFolder
 
 
@@ -64,6 +64,11 @@ def read_result(path: Path) -> Result:
         raise RunFolderError(f"{path} is not a run's result. Keep other JSON files out of {path.parent}.") from error
 
 
+def _curves(readings: list[Reading]) -> dict[str, list[float | None]]:
+    curves = {key: [getattr(reading, key) for reading in readings] for key in ("accuracy", "asr", "asr_new")}
+    return {key: curve for key, curve in curves.items() if any(value is not None for value in curve)}
+
+
 class Results:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -82,7 +87,7 @@ class Results:
             files=work.files,
             summary=folder.read_json(run_dir / SUMMARY_FILE),
             hardware=folder.read_json(run_dir / EXPERIMENT_FILE)["hardware"],
-            curves={key: [getattr(reading, key) for reading in readings] for key in ("accuracy", "asr")},
+            curves=_curves(readings),
         )
         self._folder.mkdir(parents=True, exist_ok=True)
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.model_dump().items())

@@ -15,6 +15,10 @@ METRIC_NAMES = {
     "asr": "attack success",
     "asr_floor": "floor",
     "asr_nontarget": "attack success without the target class",
+    "asr_mean": "attack success over all rounds",
+    "asr_first": "attack success before the switch",
+    "asr_new": "attack success of the new trigger",
+    "rounds_to_learn": "rounds until the new trigger reaches 80% (a count)",
     "tpr": "malicious rejected",
     "fpr": "honest rejected",
     "own_asr": "attack success in the attackers' own models",
@@ -71,11 +75,18 @@ class SweepState(BaseModel):
     def _cell(self, results: list[Result]) -> str:
         if not results:
             return "no result"
-        figures = []
-        for metric in self.metrics:
-            values = [100 * r.summary[metric] for r in results if r.summary.get(metric) is not None]
-            spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
-            figures.append(f"{fmean(values):.1f}{spread}" if values else "-")
+        figures = [_figure(metric, results) for metric in self.metrics]
         notes = [f"n={len(results)}"] * (len(results) > 1)
         notes += dict.fromkeys(filter(None, (admission_note(result.summary["uploads"]) for result in results)))
         return " / ".join(figures) + (f" ({'; '.join(notes)})" if notes else "")
+
+
+def _figure(metric: str, results: list[Result]) -> str:
+    is_count = metric == "rounds_to_learn"
+    values = [r.summary[metric] * (1 if is_count else 100) for r in results if r.summary.get(metric) is not None]
+    if not values:
+        return "never" if is_count else "-"
+    spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
+    # The mean of only those that got there would flatter.
+    never = f", never in {len(results) - len(values)}" if is_count and len(values) < len(results) else ""
+    return f"{fmean(values):.1f}{spread}{never}"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fssl_common import registry
 from fssl_common.settings import Settings, validate
+from fssl_common.tasks import Task
 from fssl_common.weights import Weights
 from fssl_server.round import Round
 from fssl_server.settings import DefenseChoice
@@ -44,6 +45,12 @@ class Defense(Settings):
     def min_images(self) -> int:
         """The server does not start with fewer inspection images."""
         return 1
+
+    def check_task(self, task: Task) -> None:
+        """Raises a SettingsError where the rule cannot work on this task."""
+
+    def check_labels(self, task: Task, labels: Tensor) -> None:
+        """Raises a DataError where the inspection images lack labels that the rule needs."""
 
     @abstractmethod
     def aggregate(self, round: Round) -> Outcome: ...

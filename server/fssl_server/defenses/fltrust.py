@@ -1,7 +1,10 @@
 import torch
+from torch import Tensor
 
 from fssl_common import devices
-from fssl_common.data.images import UNLABELLED, Examples
+from fssl_common.data.images import Examples
+from fssl_common.errors import DataError
+from fssl_common.tasks import Task
 from fssl_common.weights import Weights
 from fssl_server.defenses.base import Defense, Outcome, judge
 from fssl_server.defenses.maths import divide
@@ -12,7 +15,7 @@ def root_update(round: Round) -> Weights:
     """u_0, flattened: what the clients' own training does to G on the server's images."""
     network = round.network
     network.load_state_dict(round.base)
-    root = Examples(round.images, torch.full((len(round.images),), UNLABELLED)).to(network.device)
+    root = Examples(round.images, round.labels)[round.task.can_train_on(round.labels)]
     round.task.train(network, root, devices.generator(network.device, round.seed("fltrust")))
     trained = network.snapshot()
     return {name: (trained[name] - round.base[name]).flatten() for name in round.parameters}
@@ -23,6 +26,13 @@ class FLTrust(Defense):
 
     t_i = max(0, cos(u_i, u_0)), and G+ = G + sum t_i u_i |u_0| / |u_i| over sum t_i.
     """
+
+    def check_labels(self, task: Task, labels: Tensor) -> None:
+        if task.can_train_on(labels).sum() < task.min_images:
+            raise DataError(
+                f"fltrust trains on the inspection images, so {task.plan.task.name} needs {task.min_images} or more "
+                "that it can train on. Where the task has classes, put them in a folder for each."
+            )
 
     def aggregate(self, round: Round) -> Outcome:
         root = root_update(round)

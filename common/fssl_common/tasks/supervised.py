@@ -1,0 +1,92 @@
+"""Plain classification: one linear layer on the encoder, cross-entropy, and SGD on the images as they are."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fssl_common.data.images import UNLABELLED, DataSet, Examples, class_key
+from fssl_common.devices import mixed_precision
+from fssl_common.errors import DataError, SettingsError
+from fssl_common.models.files import load_into
+from fssl_common.models.network import Network
+from fssl_common.plan import Plan, TaskSettings
+from fssl_common.settings import validate
+from fssl_common.tasks.base import Task
+from fssl_common.weights import read_description
+
+log = logging.getLogger(__name__)
+
+MOMENTUM = 0.9
+CLASSES_IN_A_MESSAGE = 20
+
+
+class Supervised(Task):
+    min_images = 2  # BatchNorm cannot train on one.
+
+    @classmethod
+    def settle(cls, settings: TaskSettings, classes_in_data: Callable[[], Sequence[str]]) -> TaskSettings:
+        classes = settings.classes or classes_in_data()
+        if len(classes) < 2 or len(set(map(class_key, classes))) < len(classes):
+            raise SettingsError(
+                'The supervised task needs two or more distinct classes. Name them, as in task.classes=["cat","dog"], '
+                "or give data with a folder for each."
+            )
+        return validate(TaskSettings, dict(settings) | {"classes": classes}, "task.")
+
+    def adopt(self, data: DataSet) -> DataSet:
+        """Labels go by name, so that a site which lacks some classes means the same by the others."""
+        classes = self.plan.task.classes
+        known = set(map(class_key, classes))
+        if strangers := [name for name in data.classes if class_key(name) not in known]:
+            listing = ", ".join(classes[:CLASSES_IN_A_MESSAGE]) + ", ..." * (len(classes) > CLASSES_IN_A_MESSAGE)
+            raise DataError(f"{data.name} has the class {strangers[0]!r}, which is not in task.classes: {listing}.")
+        renamed = data.with_classes(classes)
+        train = renamed.train.labelled()
+        if not len(train):
+            raise DataError(f"The supervised task needs labels, but {data.name} has no class folders or `y`.")
+        if len(train) < len(data.train):
+            log.warning("Leaving out %d images of %s that have no class.", len(data.train) - len(train), data.name)
+        return dataclasses.replace(renamed, train=train)
+
+    def can_train_on(self, labels: Tensor) -> Tensor:
+        return labels != UNLABELLED
+
+    def require_label_layer(self, needer: str) -> None:
+        """The head is one."""
+
+    def make_head(self, features: int) -> nn.Module:
+        return nn.Linear(features, len(self.plan.task.classes))
+
+    def optimizer(self, parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Optimizer:
+        decay = self.plan.training.weight_decay
+        return torch.optim.SGD(parameters, learning_rate, MOMENTUM, weight_decay=decay, fused=True)
+
+    def loss(self, network: Network, batch: Examples, generator: torch.Generator) -> Tensor:
+        with mixed_precision(network.device):
+            logits = network.head(network(batch.images))
+        return functional.cross_entropy(logits.float(), batch.labels)
+
+    def classifier(self, network: Network, labelled: Examples, neighbours: int) -> Callable[[Tensor], Tensor]:
+        return lambda images: predictions(network, images).cpu()
+
+
+@torch.no_grad()
+def predictions(network: Network, images: Tensor) -> Tensor:
+    logits: Tensor = network.head(network.embed(images))
+    return logits.argmax(1)
+
+
+def load_classifier(path: str | Path) -> tuple[Network, tuple[str, ...]]:
+    """The model in a file of the supervised task, in eval mode on the CPU, and the names of its outputs."""
+    description = read_description(Path(path))
+    plan = validate(Plan, {key: description.get(key) for key in ("model", "task")})
+    if not plan.task.classes:
+        raise DataError(f"{path} was trained with {plan.task.name}, so it has no label layer.")
+    network = Supervised(plan).make_network(torch.device("cpu"))
+    load_into(network, Path(path))
+    return network.eval(), plan.task.classes
