@@ -47,8 +47,10 @@ def read_toml(path: Path) -> Tree:
 
 
 def write_toml(path: Path, settings: Settings) -> None:
-    def spell_out_none(tree: Tree) -> Tree:
-        return {k: spell_out_none(v) if isinstance(v, dict) else "none" if v is None else v for k, v in tree.items()}
+    def spell_out_none(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: spell_out_none(inner) for key, inner in value.items()}
+        return list(map(spell_out_none, value)) if isinstance(value, list) else "none" if value is None else value
 
     path.write_text(tomli_w.dumps(spell_out_none(settings.model_dump(mode="json"))), encoding="utf-8")
 
