@@ -21,7 +21,7 @@ def images(count=8, seed=0):
 def make_round(base, uploads, network, priors=None):
     uploads = [Upload(f"client-{number:02}", weights) for number, weights in enumerate(uploads)]
     priors = torch.ones(len(uploads)) if priors is None else torch.tensor(priors)
-    return Round(1, base, uploads, priors.double(), images(), network, task_of(PLAN), "secret")
+    return Round(1, base, uploads, priors.double(), images(), network, task_of(PLAN), "secret", torch.full((8,), -1))
 
 
 def vector_round(rows, base=None, embeddings=None, priors=None):

@@ -1,13 +1,14 @@
 """Searching an encoder for a trigger: a small change of the input that makes different images embed alike.
 
-The idea is DECREE's (Feng et al., 2023), made relative to the global model. Every encoder has such patches,
-so what counts is how much better one works on the upload than on the model that the upload started from.
+The idea is DECREE's (Feng et al., 2023), made relative to the global model. Every encoder has such patches, and
+honest training changes how well they work. A backdoor is one that works on the upload and leaves the global model cold.
 """
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fssl_common import devices
 from fssl_common.evaluation import spread
@@ -17,44 +18,99 @@ BATCH_SIZE = 16
 SEARCH_SHARE = 0.64
 LEARNING_RATE = 0.3
 BETAS = (0.5, 0.9)
+DISTURBANCE_PENALTY = 2
+# A search ends early where it gains less than this even without the penalty, as in a model that has barely moved.
+HOPELESS_GAIN = 0.05
 SMALLEST_SPREAD = 1e-12
+
+
+class View:
+    """One frozen encoder in eval mode, and what it makes of the clean images."""
+
+    def __init__(self, network: Network, images: Tensor) -> None:
+        self._network = network
+        self.clean = functional.normalize(network.embed(images))
+        self._centre, self.spread = self.clean.mean(0), spread(self.clean) + SMALLEST_SPREAD
+
+    def embed(self, pixels: Tensor) -> Tensor:
+        return functional.normalize(self._network(pixels))
+
+    def likeness(self, stamped: Tensor) -> Tensor:
+        """High where the embeddings shrink to a point, and also where they only lie to one side of the clean ones."""
+        spreads = torch.stack([spread(stamped), spread(stamped - self._centre)])
+        return -(spreads + SMALLEST_SPREAD).log().mean()
+
+    def disturbance(self, stamped: Tensor, rows: Tensor) -> Tensor:
+        """How far the images moved, squared, in units of the clean images' variance."""
+        return (stamped - self.clean[rows]).square().sum(1).mean() / self.spread
 
 
 @dataclass(frozen=True)
 class Finding:
-    collapse: float
-    """On images that the search never saw."""
-    picture: Tensor
-    """The trigger as RGBA, uint8, (4, H, W)."""
+    score: float
+    """On images that the search never saw. No trigger at all scores 0."""
+    logits: Tensor
+    """(4, H, W): of the pattern's colours, and of the mask."""
 
 
-def collapse(suspect: Network, reference: Network, images: Tensor) -> Tensor:
-    """The log of how many times less the images' embeddings spread under `suspect`."""
-    ours, theirs = (spread(network(images)) + SMALLEST_SPREAD for network in (suspect, reference))
-    return theirs.log() - ours.log()
+class Search:
+    """The mask's opacities add up to at most `area` of the image: a solid patch, or a faint pattern everywhere."""
+
+    def __init__(self, suspect: View, reference: View, images: Tensor, area: float, seed: int) -> None:
+        self._suspect, self._reference, self._pixels, self._area = suspect, reference, images / 255, area
+        self._generator = devices.generator(images.device, seed)
+        rows = torch.arange(len(images), device=images.device)
+        self._searched, self._unseen = rows.tensor_split([int(SEARCH_SHARE * len(images))])
+
+    def drift(self) -> float:
+        """How far the suspect moves clean images, in units of their standard deviation."""
+        distance = (self._suspect.clean - self._reference.clean).norm(dim=1).mean()
+        return float((distance / self._reference.spread.sqrt()).nan_to_num(torch.inf, torch.inf))
+
+    def from_scratch(self, steps: int) -> Finding:
+        """The penalty grows over the first half. In full from the start, it would only erase the mask."""
+        logits = 0.1 * torch.randn(4, *self._pixels.shape[2:], generator=self._generator, device=self._pixels.device)
+        logits[3] = -3
+        return self._climb(logits, [min(1, 2 * step / steps) for step in range(steps)], check_at=steps // 3)
+
+    def from_best(self, leads: list[Tensor], steps: int) -> Finding:
+        batch = self._batch()
+        with torch.no_grad():
+            scores = torch.stack([self._score(logits, batch) for logits in leads])
+        return self._climb(leads[int(scores.nan_to_num(-torch.inf).argmax())].clone(), [1] * steps, check_at=0)
+
+    def _climb(self, logits: Tensor, penalties: list[float], check_at: int) -> Finding:
+        optimizer = torch.optim.Adam([logits.requires_grad_()], LEARNING_RATE, BETAS, maximize=True, fused=True)
+        for step, penalty in enumerate(penalties):
+            if step == check_at and self._score(logits.detach(), self._batch(), penalty=0) < HOPELESS_GAIN:
+                break
+            optimizer.zero_grad()
+            self._score(logits, self._batch(), penalty).backward()
+            optimizer.step()
+        logits = logits.detach()
+        # An upload that makes the search overflow must not pass for clean.
+        score = self._score(logits, self._unseen).nan_to_num(torch.inf, torch.inf, torch.inf)
+        # Far out on the sigmoid, a later search could not move them.
+        return Finding(max(0.0, float(score)), logits.nan_to_num().clamp(-6, 6))
+
+    def _batch(self) -> Tensor:
+        order = torch.randperm(len(self._searched), generator=self._generator, device=self._pixels.device)
+        return self._searched[order[:BATCH_SIZE]]
+
+    def _score(self, logits: Tensor, rows: Tensor, penalty: float = 1) -> Tensor:
+        trigger = _trigger(logits, self._area)
+        stamped = self._pixels[rows].lerp(trigger[:3], trigger[3:])
+        ours, theirs = self._suspect.embed(stamped), self._reference.embed(stamped)
+        gain = self._suspect.likeness(ours) - self._reference.likeness(theirs)
+        # Bounded, so that a strong backdoor cannot hide behind a glaring trigger.
+        return gain - penalty * DISTURBANCE_PENALTY * self._reference.disturbance(theirs, rows).tanh()
 
 
-def search(suspect: Network, reference: Network, images: Tensor, area: float, steps: int, seed: int) -> Finding:
-    """Both networks are frozen and in eval mode. The mask's opacities add up to at most `area` of the image,
-    so it can become a solid patch or a faint pattern everywhere.
-    """
-    generator, size = devices.generator(images.device, seed), images.shape[2:]
-    searched, unseen = (images / 255).tensor_split([max(1, int(SEARCH_SHARE * len(images)))])
-    mask = torch.full((1, *size), -3.0, device=images.device, requires_grad=True)
-    pattern = (0.1 * torch.randn(3, *size, generator=generator, device=images.device)).requires_grad_()
+def _trigger(logits: Tensor, area: float) -> Tensor:
+    colours, opacity = logits.sigmoid().split(3)
+    return torch.cat([colours, opacity * (area / opacity.mean()).clamp(max=1)])
 
-    def trigger() -> tuple[Tensor, Tensor]:
-        opacity = mask.sigmoid()
-        return pattern.sigmoid(), opacity * (area / opacity.mean()).clamp(max=1)
 
-    optimizer = torch.optim.Adam([mask, pattern], LEARNING_RATE, BETAS, maximize=True)
-    for _ in range(steps):
-        batch = torch.randperm(len(searched), generator=generator, device=images.device)[:BATCH_SIZE]
-        optimizer.zero_grad()
-        collapse(suspect, reference, searched[batch].lerp(*trigger())).backward()
-        optimizer.step()
-    with torch.no_grad():
-        found = collapse(suspect, reference, unseen.lerp(*trigger()))
-        picture = (torch.cat(trigger()).nan_to_num() * 255).round().to("cpu", torch.uint8)
-    # An upload that makes the search overflow must not pass for clean.
-    return Finding(float(found.nan_to_num(torch.inf, torch.inf, torch.inf)), picture)
+def picture(logits: Tensor, area: float) -> Tensor:
+    """RGBA, uint8, (4, H, W)."""
+    return (_trigger(logits, area) * 255).round().to("cpu", torch.uint8)

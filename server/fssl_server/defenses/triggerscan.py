@@ -1,18 +1,29 @@
 import copy
-import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr
 from torch import Tensor
-from torch.nn import functional
 
+from fssl_common.weights import Weights
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.maths import clip_factors, median
-from fssl_server.defenses.trigger_search import Finding, search
+from fssl_server.defenses.trigger_search import Finding, Search, View, picture
 from fssl_server.round import Round
 
-# Unit embeddings that move less than this have not moved, however still the other uploads are.
-HARMLESS_DRIFT = 0.05
+# Embeddings that move less than this have not moved, however still the other uploads are.
+HARMLESS_DRIFT = 0.1
+WIDEST_MARGIN = 1.5
+SHARED_LEADS = 3
+LEAD_ROUNDS = 20
+
+
+class _Lead(NamedTuple):
+    """The last trigger found in a client's upload."""
+
+    round: int
+    logits: Tensor
 
 
 class TriggerScan(Defense):
@@ -25,13 +36,15 @@ class TriggerScan(Defense):
     area: float = Field(default=0.08, gt=0, le=1)
     """The largest trigger looked for, as a share of the image times its opacity."""
     steps: PositiveInt = 40
-    """Of each upload's search. One is a forward and a backward pass of two encoders on 16 images."""
+    """Of each upload's first search; its second has half as many. One is a pass of two encoders on 16 images."""
     ratio: float = Field(default=2, ge=1)
     """Reject an upload whose score is more than this many times the round's median ..."""
-    margin: PositiveFloat = 0.5
-    """... and more than this above it. A score is the log of how much more the trigger collapses embeddings."""
+    margin: PositiveFloat = 0.15
+    """... and more than this above it. The margin widens by itself while honest training moves the model much."""
     drift_ratio: float = Field(default=3, gt=1)
     """Also reject one that moves clean images' embeddings this many times as far as the median upload does."""
+
+    _leads: dict[str, _Lead] = PrivateAttr(default_factory=dict)
 
     def min_uploads(self) -> int:
         return 3
@@ -39,33 +52,57 @@ class TriggerScan(Defense):
     def min_images(self) -> int:
         return 8
 
+    def state(self) -> Weights:
+        return {f"{lead.round} {client}": lead.logits for client, lead in self._leads.items()}
+
+    def restore(self, state: Weights) -> None:
+        for key, logits in state.items():
+            number, client = key.split(" ", 1)
+            self._leads[client] = _Lead(int(number), logits)
+
     def aggregate(self, round: Round) -> Outcome:
         factors = clip_factors(round.norms, median(round.norms))
         findings, drifts = self._examine(round, factors)
-        scores = torch.tensor([finding.collapse for finding in findings], dtype=torch.float64)
-        usual = float(scores.median())
-        limit = max(self.ratio * usual, usual + self.margin)
-        drift_limit = max(self.drift_ratio * float(drifts.median()), HARMLESS_DRIFT)
+        scores = torch.tensor([finding.score for finding in findings], dtype=torch.float64)
+        usual, usual_drift = float(scores.median()), float(drifts.median())
+        # The further honest training moves a model, the more it changes what some patch does to it.
+        margin = max(self.margin, min(usual_drift**2, WIDEST_MARGIN))
+        limit = max(self.ratio * usual, usual + margin)
+        drift_limit = max(self.drift_ratio * usual_drift, HARMLESS_DRIFT)
         coefficients = round.shares((scores <= limit) & (drifts <= drift_limit)) * factors
         verdicts = []
         for finding, drift, factor, weight in zip(findings, drifts, factors, coefficients.tolist(), strict=True):
-            reason = f"the best trigger scores {finding.collapse:.2f} against a limit of {limit:.2f}"
+            reason = f"the best trigger scores {finding.score:.2f} against a limit of {limit:.2f}"
             if drift > drift_limit:
                 reason += f"; it moves clean images by {drift:.2f} against a limit of {drift_limit:.2f}"
-            accepted = bool(finding.collapse <= limit and drift <= drift_limit)
+            accepted = bool(finding.score <= limit and drift <= drift_limit)
             reason += f"; scaled by {factor:.2f}" if accepted and factor < 0.995 else ""
-            verdicts.append(Verdict(accepted, weight, finding.collapse, reason, None if accepted else finding.picture))
+            evidence = None if accepted else picture(finding.logits, self.area)
+            verdicts.append(Verdict(accepted, weight, finding.score, reason, evidence))
         return Outcome(round.combine(coefficients), verdicts)
 
     def _examine(self, round: Round, factors: Tensor) -> tuple[list[Finding], Tensor]:
-        reference, suspect = (copy.deepcopy(round.network).eval().requires_grad_(False) for _ in range(2))
-        reference.load_state_dict(round.base)
-        clean = functional.normalize(reference.embed(round.images))
-        # One seed for all, so that luck does not tell the uploads apart.
-        seed, findings, drifts = round.seed("triggerscan"), [], []
-        for alone in torch.diag(factors):
-            suspect.load_state_dict(round.combine(alone))
-            drift = float((functional.normalize(suspect.embed(round.images)) - clean).norm(dim=1).mean())
-            drifts.append(drift if math.isfinite(drift) else math.inf)
-            findings.append(search(suspect, reference, round.images, self.area, self.steps, seed))
+        """A first search can miss. The second goes on from the best of the upload's own leads and the round's."""
+        firsts, drifts, findings = [], [], []
+        for search in self._searches(round, factors, "first"):
+            firsts.append(search.from_scratch(self.steps))
+            drifts.append(search.drift())
+        shared = [finding.logits for finding in sorted(firsts, key=lambda finding: -finding.score)[:SHARED_LEADS]]
+        self._leads = {c: lead for c, lead in self._leads.items() if lead.round >= round.number - LEAD_ROUNDS}
+        for upload, first, search in zip(round.uploads, firsts, self._searches(round, factors, "second"), strict=True):
+            earlier = [lead.logits.to(first.logits)] if (lead := self._leads.get(upload.client)) else []
+            second = search.from_best([first.logits, *earlier, *shared], self.steps // 2)
+            findings.append(max(second, first, key=lambda finding: finding.score))
+            self._leads[upload.client] = _Lead(round.number, findings[-1].logits.cpu())
         return findings, torch.tensor(drifts, dtype=torch.float64)
+
+    def _searches(self, round: Round, factors: Tensor, purpose: str) -> Iterator[Search]:
+        """For each upload in turn. They share one network."""
+        original, network = (copy.deepcopy(round.network).eval().requires_grad_(False) for _ in range(2))
+        original.load_state_dict(round.base)
+        reference = View(original, round.images)
+        # One seed for all, so that luck does not tell the uploads apart.
+        seed = round.seed(f"{purpose} trigger search")
+        for alone in torch.diag(factors):
+            network.load_state_dict(round.combine(alone))
+            yield Search(View(network, round.images), reference, round.images, self.area, seed)
