@@ -3,9 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Stubs refuse a runtime older than their generator, so it is pinned, in an environment of its own.
 GENERATOR := .venv-stubs
+FLOWER := .venv-flower
+DATA ?= cifar10
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Ifssl_common/wire=proto/fssl/v1 fssl_common/wire/federation.proto
 
-.PHONY: install demo test test-cluster lint stubs check-stubs
+.PHONY: install demo test test-cluster benchmarks lint stubs check-stubs
 
 install: $(VENV)/.installed
 
@@ -17,6 +19,9 @@ test: install
 
 test-cluster: install
 	$(BIN)/pytest -q -m cluster
+
+benchmarks: install $(FLOWER)/.installed
+	$(BIN)/python -m benchmarks --flower $(FLOWER) --data '$(DATA)'
 
 lint: install check-stubs
 	$(BIN)/ruff check .
@@ -40,4 +45,9 @@ $(VENV)/.installed: pyproject.toml
 $(GENERATOR)/.installed:
 	$(PYTHON) -m venv $(GENERATOR)
 	$(GENERATOR)/bin/pip install -q grpcio-tools==1.66.2
+	touch $@
+
+$(FLOWER)/.installed:
+	$(PYTHON) -m venv $(FLOWER)
+	$(FLOWER)/bin/pip install -q flwr==1.42.0
 	touch $@
