@@ -13,6 +13,7 @@ from fssl_server.defenses.base import make_defense
 from fssl_server.round import Upload
 from fssl_server.settings import Aggregation
 from tests.support.experiments import run_toy
+from tests.support.parties import fssl
 from tests.support.rounds import CPU, PLAN, fresh_network, images, perturbed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -42,8 +43,8 @@ def test_training_never_waits_for_the_host():
     assert last < first
 
 
-# FLTrust trains and triggerscan searches, and the two devices draw different random numbers.
-@pytest.mark.parametrize("name", sorted(set(registry.registered("defense")) - {"fltrust", "triggerscan"}))
+# FLTrust trains and triggerscan searches, and the two devices draw different random numbers. DeepSight needs labels.
+@pytest.mark.parametrize("name", sorted(set(registry.registered("defense")) - {"fltrust", "triggerscan", "deepsight"}))
 def test_defenses_agree(name):
     base, settings = fresh_network().snapshot(), Aggregation(defense=name)
     uploads = [Upload(f"c{index}", perturbed(base, index, 0.005 * (index + 1))) for index in range(7)]
@@ -62,3 +63,7 @@ def test_defenses_agree(name):
 def test_an_experiment_ends_near_the_cpus(tmp_path, launcher, defense):
     cpu, cuda = (run_toy(tmp_path / d, device=d, launcher=launcher, defense=defense) for d in ("cpu", "cuda"))
     assert cuda["accuracy"] == pytest.approx(cpu["accuracy"], abs=0.15)
+
+
+def test_the_gpu_check_passes_on_the_supervised_task():
+    assert "ok      deepsight" in fssl("check-gpu", "dynamic")

@@ -1,6 +1,7 @@
 """A client's link to the server. Calls ride out cut links and server restarts."""
 
 import contextlib
+import io
 import logging
 import random
 import secrets
@@ -95,9 +96,10 @@ class Connection:
         def fetch() -> bytes:
             tally, request = Tally(model.size, model.sha256), pb.DownloadModelRequest(sha256=model.sha256)
             chunks = self._stub.DownloadModel(request, _time_for(model.size), self._identity)
-            content = b"".join(tally.add(chunk.data) for chunk in chunks)
+            content = io.BytesIO()
+            content.writelines(tally.add(chunk.data) for chunk in chunks)
             tally.finish()
-            return content
+            return content.getvalue()
 
         return self._persist(fetch)
 

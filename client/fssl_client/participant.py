@@ -7,7 +7,7 @@ import safetensors.torch
 from fssl_client.attacks.base import make_attack
 from fssl_client.job import Job, Trainer, train_honestly
 from fssl_client.settings import ClientSettings
-from fssl_common import devices, registry
+from fssl_common import allocator, devices, registry
 from fssl_common.data.images import DataSet, Examples
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
@@ -41,7 +41,7 @@ class Participant:
     def __init__(self, settings: ClientSettings, plan: Plan) -> None:
         self.plan, self._settings = plan, settings
         self.device = devices.pick_device(settings.device, settings.threads)
-        devices.reuse_freed_memory()
+        allocator.reuse_freed_memory()
         registry.load("encoder", plan.model.encoder)
         self._task = task_of(plan)
         self._data = self._task.adopt(_open_declared(settings.data, plan))

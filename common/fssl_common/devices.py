@@ -1,6 +1,5 @@
 """Where tensors live, and how many cores work on them."""
 
-import ctypes
 import os
 import platform
 import re
@@ -19,18 +18,11 @@ def pick_device(name: str, threads: int | None = None) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     if torch.cuda.is_available():
+        torch.backends.cudnn.benchmark = True  # A run has few shapes, and thousands of steps with each.
         return torch.device("cuda")
     if name == "cuda":
         raise SettingsError("The device is set to cuda, but PyTorch finds no CUDA GPU. Use --device cpu.")
     return torch.device("cpu")
-
-
-def reuse_freed_memory() -> None:
-    """For trainers. glibc returns a step's activations to the kernel, and the next step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in {trim_threshold: 256, top_pad: 64, mmap_threshold: 32}.items():
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 def describe(device: torch.device) -> str:

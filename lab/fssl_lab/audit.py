@@ -20,7 +20,6 @@ from fssl_server.defenses.base import make_defense
 from fssl_server.inspection import inspection_examples
 from fssl_server.records import RefusalRecord, VerdictRecord
 from fssl_server.refusals import Refusal
-from fssl_server.round import Upload
 from fssl_server.settings import ServerSettings, server_settings
 from fssl_server.store import RunFolder
 
@@ -112,7 +111,7 @@ def audit(case: Case, evidence: Path | None) -> Audit:
         if path.name.startswith(".") or path.samefile(case.model):
             continue
         try:
-            uploads.append(Upload(path.stem, admission.read(path, base), case.samples.get(path.stem, 1)))
+            uploads.append(admission.read(path.stem, case.samples.get(path.stem, 1), path, base))
         except Refusal as refusal:
             refusals.append(RefusalRecord(client=path.stem, reason=refusal.reason))
     if len(uploads) < defense.min_uploads():

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from fssl_common import devices, registry
+from fssl_common import allocator, devices, registry
 from fssl_common.data.images import Examples
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
@@ -29,7 +29,7 @@ class Stage:
             log.warning("The attack starts in round %d, after the last one.", experiment.attack.start)
         self.experiment = experiment
         self.device = devices.pick_device(experiment.device, experiment.threads)
-        devices.reuse_freed_memory()
+        allocator.reuse_freed_memory()
         self.size = experiment.model.image_size
         data = open_data(experiment.data.name)
         self.plan = Plan(

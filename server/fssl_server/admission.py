@@ -1,5 +1,6 @@
 """Checks on one upload's content, before any defense sees it."""
 
+import math
 from pathlib import Path
 
 import safetensors
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from fssl_common.models.network import Network
 from fssl_common.weights import Weights, layout_mismatch
-from fssl_server.bounds import change, size
+from fssl_server.bounds import change, size, smallest_size
 from fssl_server.refusals import Cause, Refusal
-from fssl_server.round import is_variance
+from fssl_server.round import Upload, is_variance
 from fssl_server.settings import Bounds
 
 HEADER_ALLOWANCE = 1 << 16
@@ -41,8 +42,8 @@ class Admission:
             limits = f"{self._min_size} to {self._min_size + self._max_header}"
             raise _refuse(f"an upload of this model has {limits} bytes, not {size}")
 
-    def read(self, path: Path, base: Weights) -> Weights:
-        """The upload's weights, mapped, if they pass."""
+    def read(self, client: str, samples: int, path: Path, base: Weights) -> Upload:
+        """The upload, mapped, if it passes."""
         with path.open("rb") as file:
             if _header_bytes(file.read(8)) > self._max_header:
                 raise _refuse(f"this is no safetensors file with a header of at most {self._max_header} bytes")
@@ -52,24 +53,24 @@ class Admission:
             raise _refuse(f"this is no valid safetensors file: {str(error)!a:.200}") from error
         if problem := layout_mismatch(base, weights):
             raise _refuse(problem[:300])
-        for name, tensor in base.items():
-            self._check_tensor(name, weights[name], tensor)
+        changes = {name: self._check_tensor(name, weights[name], tensor) for name, tensor in base.items()}
         self._check_output(weights)
-        return weights
+        return Upload(client, weights, samples, changes)
 
-    def _check_tensor(self, name: str, tensor: Tensor, base: Tensor) -> None:
+    def _check_tensor(self, name: str, tensor: Tensor, base: Tensor) -> float:
         if tensor.dtype != base.dtype:
             raise _refuse(f"{name!r} is {tensor.dtype}, not {base.dtype}")
         if not tensor.is_floating_point() or not tensor.numel():
-            return
-        lowest, highest = tensor.aminmax()
-        if not (lowest.isfinite() and highest.isfinite()):
-            raise _refuse(f"{name!r} holds NaN or infinity")
-        if is_variance(name) and lowest < 0:
+            return 0
+        if is_variance(name) and (tensor < 0).any():
             raise _refuse(f"{name!r} holds a negative variance")
-        limit = self._bounds.max_change
-        if limit and change(name, tensor, base) > limit * size(name, base):
+        moved, limit = change(name, tensor, base), self._bounds.max_change
+        # A finite change needs finite values, which spares a pass over them.
+        if not math.isfinite(moved) and not tensor.isfinite().all():
+            raise _refuse(f"{name!r} holds NaN or infinity")
+        if limit and moved > limit * smallest_size(name, base) and moved > limit * size(name, base):
             raise _refuse(f"{name!r} moved by more than {limit:g} times its size")
+        return moved
 
     @torch.no_grad()
     def _check_output(self, weights: Weights) -> None:

@@ -58,7 +58,8 @@ class Aggregator:
         self.network = task.make_network(device)
 
     def aggregate(self, number: int, base: Weights, admitted: Sequence[Upload]) -> Aggregate:
-        uploads = sorted(admitted, key=lambda upload: upload.client)
+        # Each gets a table of its own, which a defense may keep.
+        uploads = [replace(u, weights=dict(u.weights)) for u in sorted(admitted, key=lambda upload: upload.client)]
         shrunk = [0] * len(uploads)
         if self._settings.bounds.max_lead:
             uploads, shrunk = rein_in(uploads, base, self._settings.bounds.max_lead)
@@ -102,9 +103,11 @@ class Aggregator:
         if not network.embed(images).isfinite().all():
             return False
         examples = Examples(images, torch.zeros(2, dtype=torch.int64)).to(network.device)
-        loss = self._task.train(network, examples, devices.generator(network.device, seed), epochs=1)
-        network.zero_grad()
-        return all(bool(tensor.sum().isfinite()) for tensor in (loss, *network.state_dict().values()))
+        loss = self._task.loss(network.train(), examples, devices.generator(network.device, seed))
+        # From finite gradients an optimizer takes a finite step, so none is made: its state is twice the model.
+        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(loss, trainable, materialize_grads=True)
+        return all(bool(tensor.sum().isfinite()) for tensor in (loss, *gradients, *network.state_dict().values()))
 
 
 def _stepped(round: Round, outcome: Outcome, step_size: float) -> Outcome:

@@ -22,11 +22,14 @@ def _rms(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor)) / math.sqrt(max(1, tensor.numel()))
 
 
-def size(name: str, base: Tensor) -> float:
-    smallest = SMALLEST_MATRIX_SIZE if base.ndim > 1 else SMALLEST_VECTOR_SIZE
+def smallest_size(name: str, base: Tensor) -> float:
     if "running_" in name:
-        smallest = SMALLEST_STATISTIC_SIZE
-    return max(_rms(base.sqrt() if is_variance(name) else base), smallest)
+        return SMALLEST_STATISTIC_SIZE
+    return SMALLEST_MATRIX_SIZE if base.ndim > 1 else SMALLEST_VECTOR_SIZE
+
+
+def size(name: str, base: Tensor) -> float:
+    return max(_rms(base.sqrt() if is_variance(name) else base), smallest_size(name, base))
 
 
 def change(name: str, tensor: Tensor, base: Tensor) -> float:
@@ -44,7 +47,7 @@ def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[
     for name, tensor in base.items():
         if not tensor.is_floating_point():
             continue
-        changes = [change(name, upload.weights[name], tensor) for upload in uploads]
+        changes = [u.changes[name] if u.changes else change(name, u.weights[name], tensor) for u in uploads]
         usual = statistics.median_low(changes)
         limit = max(max_lead * usual, HARMLESS_SHARE_OF_SIZE * size(name, tensor))
         for upload, replacements, moved in zip(uploads, shrunk, changes, strict=True):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from fssl_common import devices
+from fssl_common import allocator, devices
 from fssl_common.data.sources import open_data
 from fssl_common.errors import FsslError
 from fssl_common.evaluation import share
@@ -31,7 +31,6 @@ from fssl_server.defenses.base import make_defense
 from fssl_server.inspection import inspection_examples, known_classes
 from fssl_server.members import Clock, Members
 from fssl_server.records import Ledger, RoundRecord, verdict_table
-from fssl_server.round import Upload
 from fssl_server.settings import ServerSettings
 from fssl_server.startup import models_to_keep, now, start_or_resume
 from fssl_server.store import PRIVATE_FILE, PRIVATE_FOLDER, RunFolder
@@ -83,7 +82,7 @@ class Federation:
         self._keep_models = models_to_keep(folder, settings)
         file = folder.recover()
         self.model = GlobalModel(file, sha256(file), safetensors.torch.load(file))
-        self.admission = Admission(self._task.make_network(self.device), own.images, settings.bounds, file)
+        self.admission = Admission(self._aggregator.network, own.images, settings.bounds, file)
         saved = folder.read_json(folder.members) if folder.members.exists() else {}
         self.members = Members(clock, settings.absent_after, settings.limits.clients, settings.roster, saved)
         self.coordinator = Coordinator(settings, self._defense.min_uploads(), self.members, secret, clock)
@@ -104,18 +103,21 @@ class Federation:
         return self.folder.incoming / uuid.uuid4().hex
 
     def check(self, client: str, path: Path, digest: str, samples: int) -> Admitted:
-        """Slow: may run in a worker thread, one call at a time. Raises a Refusal."""
-        return Admitted(Upload(client, self.admission.read(path, self.model.weights), samples), digest, path)
+        """Slow: may run in a worker thread, but not beside another check or a commit. Raises a Refusal."""
+        return Admitted(self.admission.read(client, samples, path, self.model.weights), digest, path)
 
     def commit(self, round: OpenRound) -> tuple[RoundRecord, GlobalModel]:
         """Slow: may run in a worker thread. Follow it with `advance`."""
         started = self._clock()
         uploads = [admitted.upload for admitted in round.admitted.values()]
+        allocator.return_freed_memory()  # The transfers' buffers, ahead of the round's peak.
         aggregate = self._aggregator.aggregate(round.number, self.model.weights, uploads)
         if self.settings.stop_on_defense_error and (aggregate.model_kept or "").startswith(DEFENSE_FAILED):
             raise FsslError(f"Round {round.number} is not committed, as {aggregate.model_kept}.")
         for verdict in aggregate.verdicts:
             verdict.sha256 = round.admitted[verdict.client].sha256
+        for upload in uploads:
+            upload.weights.clear()  # Unmaps the file.
         file = serialize(aggregate.weights, describe_model(self.settings.plan))
         model = GlobalModel(file, sha256(file), aggregate.weights)
         record = RoundRecord(

@@ -64,13 +64,19 @@ class Receiver:
         tally = Tally(blob.size, blob.sha256)
         try:
             with path.open("xb") as file:
-                while (message := await self._next_message(caller, context)) is not None:
-                    if not message.data:
-                        raise Refusal(Cause.MALFORMED, "only chunks with data may follow the header")
-                    await asyncio.to_thread(lambda chunk: file.write(tally.add(chunk)), message.data)
+                while chunk := await self._next_chunk(caller, context):
+                    await asyncio.to_thread(lambda data: file.write(tally.add(data)), chunk)
+                    del chunk  # Every upload in flight would hold one while it waits.
             tally.finish()
         except TransferError as error:
             raise Refusal(Cause.DAMAGED, str(error)) from error
+
+    async def _next_chunk(self, caller: Caller, context: ServicerContext) -> bytes | None:
+        if (message := await self._next_message(caller, context)) is None:
+            return None
+        if not (data := message.data):
+            raise Refusal(Cause.MALFORMED, "only chunks with data may follow the header")
+        return data
 
     async def _next_message(self, caller: Caller, context: ServicerContext) -> pb.UploadModelRequest | None:
         patience = self._federation.settings.limits.stall_seconds

@@ -23,6 +23,8 @@ class Upload:
     weights: Weights
     """Mapped from a file. Never write to them."""
     samples: int = 1
+    changes: dict[str, float] | None = None
+    """How far each tensor had moved as it came, where admission has measured that."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from fssl_common import devices
+from fssl_common import allocator, devices
 from fssl_common.errors import LinkError, RunFolderError
 from fssl_common.files import write_atomically
 from fssl_common.wire import federation_pb2 as pb
@@ -41,6 +41,7 @@ def serve(settings: ServerSettings, change_settings: bool = False) -> None:
     check_transport(settings.listen, settings.tls, settings.insecure)
     credentials = read_credentials(settings.tls, "server") if settings.tls else None
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
+    allocator.share_one_heap()
     asyncio.run(_serve(settings, credentials, change_settings))
 
 

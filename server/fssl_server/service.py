@@ -37,6 +37,10 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode.INTERNAL, "the server failed to handle the call")
 
 
+def _message(data: bytes) -> pb.Chunk:
+    return pb.Chunk(data=data)
+
+
 class Service:
     def __init__(self, federation: Federation, gate: Gate, checker: Executor) -> None:
         self._federation, self._gate = federation, gate
@@ -87,10 +91,10 @@ class Service:
             with self._gate.member(context) as caller:
                 if request.sha256 != self._federation.model.sha256:
                     raise Refusal(Cause.NOT_AWAITED, "that is not the current model")
-                for chunk in cut(self._federation.model.file):
+                for chunk in map(_message, cut(self._federation.model.file)):
                     try:
                         async with asyncio.timeout(self._federation.settings.limits.stall_seconds):
-                            await context.write(pb.Chunk(data=chunk))
+                            await context.write(chunk)
                     except (TimeoutError, grpc.aio.BaseError):
                         return  # The client finds the length short, if it is still there.
                     self._federation.members.hear_from(caller.client, caller.token)

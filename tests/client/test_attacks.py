@@ -62,6 +62,7 @@ def test_equation_3_by_hand():
         {"name": "own-clean-model", "target": "3"},
         {"name": "spread-preserving"},
         {"name": "many-reference"},
+        {"name": "dynamic-encoder", "distance_weight": 0.1},
     ],
     ids=lambda settings: settings["name"],
 )

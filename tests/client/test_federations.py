@@ -44,14 +44,22 @@ def test_the_four_terminal_example_with_the_server_started_last(tmp_path):
     assert not any(b"malicious" in path.read_bytes() for path in folder.path.glob("*.json*"))
 
 
-def test_every_defense_and_every_attack_completes_rounds(parties):
+@pytest.mark.parametrize("task", ["simclr", "supervised"])
+def test_every_defense_and_every_attack_completes_rounds(parties, tmp_path, task):
     """One set of clients lives through a server restart for each defense."""
-    address, attacks = free_address(), list(registry.registered("attack"))
+    attacks, defenses = list(registry.registered("attack")), list(registry.registered("defense"))
+    if task == "simclr":
+        attacks.remove("dynamic")
+        defenses.remove("deepsight")
+    else:
+        attacks, defenses = ["dynamic", "badencoder"], ["deepsight", "fltrust", "triggerscan"]
+    address, shared = free_address(), {"task": task, "inspection__data": random_images(tmp_path / "own.npz")}
     malice = ["--role", "malicious", *sets({"attack.epochs": 1})]
     clients = [parties.client(address, attack, "--attack", attack, *malice) for attack in attacks]
     clients.append(parties.client(address, "honest"))
-    for defense in registry.registered("defense"):
-        server = parties.server(listen=address, run=defense, defense=defense, min_clients=len(clients), rounds=999)
+    for defense in defenses:
+        settings = shared | {"defense": defense, "min_clients": len(clients), "rounds": 999}
+        server = parties.server(listen=address, run=defense, **settings)
         server.says("Round 2 is committed")
         server.kill()
         for record in server.folder.records():

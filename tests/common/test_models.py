@@ -25,7 +25,7 @@ def test_every_encoder_takes_a_training_step_an_admission_and_an_inspection(name
     base, pictures = network.snapshot(), images(2).repeat(1, 1, side // 16, side // 16)
     assert task.train(network, Examples(pictures, torch.zeros(2)), torch.Generator().manual_seed(0)).isfinite()
     (tmp_path / "upload").write_bytes(file := serialize(network.state_dict()))
-    trained = Admission(network, pictures, Bounds(), file).read(tmp_path / "upload", base)
+    trained = Admission(network, pictures, Bounds(), file).read("a", 1, tmp_path / "upload", base).weights
     uploads = [Upload("a", base), Upload("b", base), Upload("c", trained)]
     outcome = EmInspector().aggregate(Round(1, base, uploads, torch.ones(3), pictures, network, task, ""))
     assert [verdict.accepted for verdict in outcome.verdicts] == [False, False, True]

@@ -10,7 +10,7 @@ import pytest
 from fssl_common import registry
 from fssl_server.store import RunFolder
 from tests.support.experiments import run_toy
-from tests.support.parties import BIN, fssl
+from tests.support.parties import BIN, fssl, sets
 
 ROOT = Path(__file__).parents[2]
 
@@ -93,3 +93,9 @@ def test_the_wheel_holds_the_commands_and_the_presets(tmp_path):
     install(ROOT, tmp_path)
     assert {path.name for path in (tmp_path / "bin").iterdir()} == {"fssl", "fssl-client", "fssl-server"}
     assert {"demo", "cpu", "paper"} <= {path.stem for path in (tmp_path / "fssl_lab/presets").iterdir()}
+
+
+def test_the_gpu_check_runs_on_a_cpu():
+    small = {"data.partition.images": 8, "data.partition.shards": 3, "inspection.images": 8, "model.image_size": 16}
+    printed = fssl("check-gpu", "demo", "--device", "cpu", *sets(small))
+    assert "ok      krum: off by 0.0e+00" in printed and "training: 3 clients, 8 images" in printed

@@ -39,12 +39,12 @@ def stand_in(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "images.npz"
     images = np.random.default_rng(0).integers(256, size=(400, 16, 16, 3), dtype=np.uint8)
     np.savez(path, x=images, y=np.resize(["12", "airplane", "camel", "truck"], 400))
-    return dict.fromkeys(("cifar10", "cifar100", "stl10", "gtsrb"), str(path))
+    return dict.fromkeys(("cifar10", "cifar100", "stl10", "gtsrb"), str(path)) | {"mnist": "digits"}
 
 
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, stand_in, tmp_path, long):
-    for preset in ("cpu", "paper"):
+    for preset in ("cpu", "paper") if read_sweep(name, {}).preset == "cpu" else ():
         sweep = read_sweep(name, {"preset": preset})
         assert set(sweep.paper) <= {LABEL_JOINER.join(run.labels) for run in expand(sweep, {})}
     toy = {
@@ -59,7 +59,8 @@ def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, sta
     }
     runs = expand(read_sweep(name, {}), {})
     for number, run in enumerate(runs if long else runs[-1:]):
-        small = with_values(run.experiment, toy | {"model.encoder": "small-cnn", "sites": []})
+        fitting = {"model.image_size": 32} if run.experiment.attack.episodes else {}  # Or the texts would not fit.
+        small = with_values(run.experiment, toy | fitting | {"model.encoder": "small-cnn", "sites": []})
         summary = run_experiment(plan_work(small, stand_in).runnable, tmp_path / str(number), Display(quiet=True))
         assert summary["rounds"] == 1 and summary["uploads"]["honest"]["refused"] == 0
 

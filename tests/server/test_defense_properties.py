@@ -10,28 +10,33 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fssl_common import registry
-from fssl_common.errors import SettingsError
+from fssl_common.errors import DataError, SettingsError
 from fssl_common.tasks import task_of
 from fssl_common.weights import serialize
 from fssl_server.aggregator import Aggregator
 from fssl_server.coordinator import min_round_size
 from fssl_server.defenses import Defense, Outcome, Verdict
 from fssl_server.defenses.base import make_defense
+from fssl_server.defenses.sorting import sort_columns
 from fssl_server.round import Upload
 from fssl_server.settings import Aggregation, DefenseChoice, ServerSettings
-from tests.support.rounds import CPU, PLAN, fresh_network, images, perturbed, same_weights
+from tests.support.rounds import CPU, SUPERVISED_PLAN, fresh_network, images, perturbed, same_weights
 
-BASE = fresh_network().snapshot()
+# Every rule works on this task. Rounds over gRPC try them on both.
+PLAN = SUPERVISED_PLAN
+BASE = fresh_network(PLAN).snapshot()
 every_rule = pytest.mark.parametrize("name", registry.registered("defense"))
 
 
 def rule(name, **options):
-    options |= {"steps": 3} if name == "triggerscan" else {}
+    options |= {"triggerscan": {"steps": 3}, "deepsight": {"probes": 4}}.get(name, {})
     return make_defense(DefenseChoice(name=name, **options))
 
 
 def aggregate(defense, uploads, number=1, **aggregation):
-    aggregator = Aggregator(Aggregation(**aggregation), defense, task_of(PLAN), images(), CPU, "secret")
+    aggregator = Aggregator(
+        Aggregation(**aggregation), defense, task_of(PLAN), images(), CPU, "secret", torch.arange(8) % 2
+    )
     outcome = aggregator.aggregate(number, BASE, uploads)
     assert outcome.model_kept in (None, "no upload was accepted")
     return outcome
@@ -113,6 +118,25 @@ def test_only_fedavg_listens_to_claims_and_the_operator_overrides_them():
     assert weights("fedavg", client_weights={"c0": 2}) == [0.5, 0.25, 0.25]
 
 
+@pytest.mark.parametrize("step_size", [0.5, 3])
+def test_the_step_size_scales_the_update_but_never_extrapolates_statistics(step_size):
+    plain, stepped = (aggregate(rule("krum"), uploads_of(0, 3), step_size=size) for size in (1, step_size))
+    for name, factor in {"head.weight": step_size, "encoder.1.running_var": min(1, step_size)}.items():
+        torch.testing.assert_close(stepped.weights[name] - BASE[name], factor * (plain.weights[name] - BASE[name]))
+    assert sum(verdict.weight for verdict in stepped.verdicts) == step_size
+
+
+def test_fltrust_says_at_start_that_it_needs_labels_for_this_task():
+    with pytest.raises(DataError, match="put them in a folder for each"):
+        Aggregator(Aggregation(), rule("fltrust"), task_of(PLAN), images(), CPU, "secret")
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 10, 16, 33])
+def test_the_sorting_network_sorts(count):
+    matrix = torch.randint(9, (count, 2000), generator=torch.Generator().manual_seed(0)).float()
+    assert torch.equal(torch.stack(sort_columns(matrix)), matrix.sort(dim=0).values)
+
+
 def test_settings_that_can_never_hold_are_refused():
     with pytest.raises(SettingsError, match="krum needs 9 uploads, but clients_per_round is 8"):
         min_round_size(ServerSettings(defense="krum", clients_per_round=8), rule("krum", f=3).min_uploads())
@@ -122,7 +146,7 @@ def test_settings_that_can_never_hold_are_refused():
 
 class Explosive(Defense):
     def aggregate(self, round):
-        weights = round.base | {"head.0.weight": round.base["head.0.weight"] * torch.inf}
+        weights = round.base | {"head.weight": round.base["head.weight"] * torch.inf}
         return Outcome(weights, [Verdict(True, 1, torch.nan, "")] * len(round))
 
 

@@ -58,7 +58,7 @@ def accuracy_with(trained, path, victim, amount, aggregation):
     path.write_bytes(serialize(honest[0].weights | {victim: base[victim] + amount * noise}))
     admission = Admission(aggregator.network, images, aggregation.bounds, serialize(base))
     try:
-        uploads = [*honest, Upload("vandal", admission.read(path, base))]
+        uploads = [*honest, admission.read("vandal", 1, path, base)]
     except Refusal:
         uploads = honest
     return accuracy(aggregator.aggregate(1, base, uploads).weights)

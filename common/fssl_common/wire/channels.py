@@ -27,6 +27,9 @@ SERVER_OPTIONS = [
     # These bound what one connection can make the server buffer.
     ("grpc.max_receive_message_length", CHUNK_BYTES + 1024),
     ("grpc.max_concurrent_streams", 16),
+    # By default the window grows to many chunks. This one still carries 10 MB/s at a round trip of 100 ms.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", CHUNK_BYTES),
 ]
 CLIENT_OPTIONS = [
     *_SHARED_OPTIONS,

@@ -17,6 +17,7 @@ for command in (
     experiments.run,
     experiments.compose,
     experiments.score,
+    experiments.check_gpu,
     sweeps.sweep,
     sweeps.report,
     analysis.evaluate,

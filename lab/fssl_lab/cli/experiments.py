@@ -105,3 +105,29 @@ def score(run_dir: Path) -> None:
     summary = score_run(experiment, run_dir)
     click.echo(summary_table(experiment.defense.name, summary))
     click.echo(f"\nAfter {summary['rounds']} of {experiment.rounds} rounds.")
+
+
+@click.command("check-gpu", cls=commands.Command)
+@click.argument("source", metavar="[PRESET|FILE]", default="paper")
+@click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", show_default=True)
+@commands.set_option
+def check_gpu(source: str, assignments: tuple[str, ...], **flags: Any) -> None:
+    """Compare the GPU's results with the CPU's, and time a round of the paper preset on random images."""
+    experiment = experiment_from(source, assignments, flags)
+
+    from fssl_common import devices
+    from fssl_common.errors import FsslError
+    from fssl_lab.device_check import DeviceCheck
+
+    experiment.check_parts()
+    device = devices.pick_device(experiment.device)
+    click.echo(", ".join(f"{key}: {value}" for key, value in devices.hardware(device).items()))
+    check, failed = DeviceCheck(experiment, device), []
+    for found in check.comparisons():
+        verdict = "ok" if found.passed else "DIFFERS"
+        click.echo(f"{verdict:8}{found.what}: off by {found.difference:.1e}, with a limit of {found.limit:g}")
+        failed += [] if found.passed else [found.what]
+    for what, seconds in check.timings():
+        click.echo(f"{seconds:6.2f} s  {what}")
+    if failed:
+        raise FsslError(f"These differ from the CPU's: {', '.join(failed)}.")

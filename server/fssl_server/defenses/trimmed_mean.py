@@ -1,8 +1,24 @@
+import torch
 from pydantic import NonNegativeInt
+from torch import Tensor
 
+from fssl_common.weights import Weights
 from fssl_server.defenses.base import Defense, Outcome, Verdict
-from fssl_server.defenses.maths import trimmed_mean
+from fssl_server.defenses.sorting import sort_columns
 from fssl_server.round import Round
+
+
+def trimmed_mean(round: Round, trim: int) -> tuple[Weights, Tensor]:
+    """Per coordinate, the mean without the `trim` largest and smallest; and each upload's share of what was used."""
+    combined = {name: torch.empty(round.base[name].shape) for name in round.real_valued}
+    used = torch.zeros(len(round), dtype=torch.float64, device=round.network.device)
+    for block in round.blocks(round.real_valued):
+        middle = sort_columns(block.updates)[trim : len(round) - trim]
+        combined[block.name].view(-1)[block.span] = block.base + torch.stack(middle).mean(0)
+        # Uploads that tie share a coordinate.
+        inside = block.updates.clamp(middle[0], middle[-1]).eq_(block.updates)
+        used += inside @ inside.sum(0).reciprocal_()
+    return round.complete(combined, round.uploads), (used / used.sum()).cpu()
 
 
 def trimmed_outcome(round: Round, trim: int) -> Outcome:
