@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-import safetensors
+import safetensors.torch
 import torch
 from torch import Tensor
 

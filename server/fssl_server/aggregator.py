@@ -3,7 +3,7 @@
 import io
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import Tensor
 from fssl_common import devices
 from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.errors import DataError
+from fssl_common.seeds import derive_seed
 from fssl_common.tasks import Task
-from fssl_common.weights import Weights
+from fssl_common.weights import Weights, layout_mismatch
 from fssl_server.bounds import rein_in
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.records import VerdictRecord
@@ -57,9 +58,16 @@ class Aggregator:
         defense.check_labels(task, self._labels)
         self.network = task.make_network(device)
 
-    def aggregate(self, number: int, base: Weights, admitted: Sequence[Upload]) -> Aggregate:
-        # Each gets a table of its own, which a defense may keep.
-        uploads = [replace(u, weights=dict(u.weights)) for u in sorted(admitted, key=lambda upload: upload.client)]
+    def aggregate(self, number: int, base: Weights, admitted: Iterable[Upload]) -> Aggregate:
+        """It lets go of the uploads before the trial step, which is a round's peak in memory."""
+        judged = self._judge(number, base, sorted(admitted, key=lambda upload: upload.client))
+        if judged.model_kept or self._takes_a_finite_step(
+            judged.weights, derive_seed(self._secret, number, "trial step")
+        ):
+            return judged
+        return replace(judged, weights=base, model_kept="the aggregate could not take one finite training step")
+
+    def _judge(self, number: int, base: Weights, uploads: list[Upload]) -> Aggregate:
         shrunk = [0] * len(uploads)
         if self._settings.bounds.max_lead:
             uploads, shrunk = rein_in(uploads, base, self._settings.bounds.max_lead)
@@ -89,8 +97,9 @@ class Aggregator:
                 raise ValueError(f"{len(outcome.verdicts)} verdicts for {len(round)} uploads")
             if not any(verdict.accepted for verdict in outcome.verdicts):
                 return outcome, "no upload was accepted"
-            trainable = self._takes_a_finite_step(outcome.weights, round.seed("trial step"))
-            return outcome, None if trainable else "the aggregate could not take one finite training step"
+            if problem := layout_mismatch(round.base, outcome.weights):
+                raise ValueError(problem)
+            return outcome, None
         except Exception as error:  # Whatever an upload can provoke in a rule must not end the run.
             log.exception("The defense failed in round %d.", round.number)
             verdicts = [Verdict(False, 0, None, DEFENSE_FAILED)] * len(round)

@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import safetensors.torch
@@ -104,20 +104,20 @@ class Federation:
 
     def check(self, client: str, path: Path, digest: str, samples: int) -> Admitted:
         """Slow: may run in a worker thread, but not beside another check or a commit. Raises a Refusal."""
-        return Admitted(self.admission.read(client, samples, path, self.model.weights), digest, path)
+        upload = self.admission.read(client, samples, path, self.model.weights)
+        # The file is mapped again when it is needed, so that its pages are not the server's memory meanwhile.
+        return Admitted(replace(upload, weights={}), digest, path)
 
     def commit(self, round: OpenRound) -> tuple[RoundRecord, GlobalModel]:
         """Slow: may run in a worker thread. Follow it with `advance`."""
         started = self._clock()
-        uploads = [admitted.upload for admitted in round.admitted.values()]
+        uploads = (replace(each.upload, weights=read_weights(each.path)) for each in round.admitted.values())
         allocator.return_freed_memory()  # The transfers' buffers, ahead of the round's peak.
         aggregate = self._aggregator.aggregate(round.number, self.model.weights, uploads)
         if self.settings.stop_on_defense_error and (aggregate.model_kept or "").startswith(DEFENSE_FAILED):
             raise FsslError(f"Round {round.number} is not committed, as {aggregate.model_kept}.")
         for verdict in aggregate.verdicts:
             verdict.sha256 = round.admitted[verdict.client].sha256
-        for upload in uploads:
-            upload.weights.clear()  # Unmaps the file.
         file = serialize(aggregate.weights, describe_model(self.settings.plan))
         model = GlobalModel(file, sha256(file), aggregate.weights)
         record = RoundRecord(
