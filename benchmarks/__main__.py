@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import rounds, rules, starts, training
+from benchmarks import parts, rounds, rules, starts, training
 from benchmarks.measuring import Setup
 from fssl_common import devices
 from fssl_common.tables import render_table
@@ -19,6 +19,7 @@ GROUPS = {
     "epoch": training.epoch,
     "step": training.step,
     "start": starts.starts,
+    "parts": parts.parts,
 }
 
 
