@@ -99,6 +99,8 @@ class TaskSettings(Settings):
     @field_validator("classes", mode="before")
     @classmethod
     def _counted(cls, classes: Any) -> Any:
+        if isinstance(classes, str):
+            raise ValueError('Give a count, or a list such as ["cat","dog"], in quotes for the shell.')
         return list(range(min(classes, MAX_CLASSES + 1))) if isinstance(classes, int) else classes
 
     @model_serializer(mode="wrap")

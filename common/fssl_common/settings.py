@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
@@ -47,12 +47,15 @@ def read_toml(path: Path) -> Tree:
 
 
 def write_toml(path: Path, settings: Settings) -> None:
-    def spell_out_none(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: spell_out_none(inner) for key, inner in value.items()}
-        return list(map(spell_out_none, value)) if isinstance(value, list) else "none" if value is None else value
+    values = map_values(lambda value: "none" if value is None else value, settings.model_dump(mode="json"))
+    path.write_text(tomli_w.dumps(values), encoding="utf-8")
 
-    path.write_text(tomli_w.dumps(spell_out_none(settings.model_dump(mode="json"))), encoding="utf-8")
+
+def map_values(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Through tables and lists."""
+    if isinstance(tree, dict):
+        return {key: map_values(change, value) for key, value in tree.items()}
+    return [map_values(change, value) for value in tree] if isinstance(tree, list) else change(tree)
 
 
 def merge(*layers: Mapping[str, Any]) -> Tree:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import yaml
 
 from fssl_common.errors import RunFolderError
-from fssl_common.settings import Settings, flatten, merge, nest, write_toml
+from fssl_common.settings import Settings, map_values, merge, write_toml
 from fssl_lab.beds import SERVER, attack_bed
 from fssl_lab.certificates import Authority
 from fssl_lab.display import Display
@@ -61,10 +61,12 @@ def write_compose_bed(experiment: Experiment, out: Path, display: Display) -> No
 
 
 def _in_container(settings: Party, home: Path, **changes: Any) -> Party:
-    values = settings.model_dump(mode="json")
-    paths = {key: value for key, value in flatten(values).items() if str(value).startswith(f"{home}/")}
-    moved = nest({key: f"{HOME}/party/{Path(path).relative_to(home)}" for key, path in paths.items()})
-    return type(settings).model_validate(merge(values, moved, changes, {"tls": f"{HOME}/party/tls"}))
+    def moved(value: Any) -> Any:
+        is_ours = isinstance(value, str) and value.startswith(f"{home}/")
+        return f"{HOME}/party/{Path(value).relative_to(home)}" if is_ours else value
+
+    values = map_values(moved, settings.model_dump(mode="json"))
+    return type(settings).model_validate(merge(values, changes, {"tls": f"{HOME}/party/tls"}))
 
 
 def _service(name: str, command: str, user: tuple[int, int]) -> dict[str, Any]:

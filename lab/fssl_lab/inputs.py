@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from fssl_client.attacks.triggers import BUILT_IN
+from fssl_client.attacks.triggers import is_file_name
 from fssl_common import registry
 from fssl_common.data.sources import open_data
 from fssl_common.plan import DATA_SET_NAMES
@@ -13,15 +14,29 @@ from fssl_common.wire.chunks import sha256
 from fssl_lab.experiment import Experiment
 
 DATA_KEYS = ("data.name", "monitor.data", "inspection.data")
-_NAMES = dict.fromkeys(DATA_KEYS, (*DATA_SET_NAMES, "noise")) | {"attack.trigger": BUILT_IN}
-_PATH_KEYS = (*_NAMES, "attack.reference", "initial_weights")
+_EPISODES = "attack.episodes"
+
+
+def _flat(settings: Tree) -> Tree:
+    """By dotted key, each episode's too."""
+    values = flatten(settings)
+    episodes = {str(number): episode for number, episode in enumerate(values.pop(_EPISODES))}
+    return values | flatten(episodes, f"{_EPISODES}.")
+
+
+def _is_path(key: str, value: Any) -> bool:
+    if value is None:
+        return False
+    if key in DATA_KEYS:
+        return value not in (*DATA_SET_NAMES, "noise")
+    if key.startswith("attack.") and not key.startswith("attack.options."):
+        return key.endswith(".reference") or (key.endswith(".trigger") and is_file_name(value))
+    return key == "initial_weights"
 
 
 def input_paths(experiment: Experiment) -> dict[str, Path]:
-    values = flatten(experiment.model_dump(mode="json"))
-    return {
-        key: Path(values[key]).expanduser() for key in _PATH_KEYS if values[key] not in (None, *_NAMES.get(key, ()))
-    }
+    values = _flat(experiment.model_dump(mode="json"))
+    return {key: Path(value).expanduser() for key, value in values.items() if _is_path(key, value)}
 
 
 def with_values(experiment: Experiment, values: Tree) -> Experiment:
@@ -30,7 +45,10 @@ def with_values(experiment: Experiment, values: Tree) -> Experiment:
 
 
 def with_absolute_paths(experiment: Experiment) -> Experiment:
-    return with_values(experiment, {key: str(path.absolute()) for key, path in input_paths(experiment).items()})
+    paths = nest({key: str(path.absolute()) for key, path in input_paths(experiment).items()})
+    moved = paths.get("attack", {}).pop("episodes", {})
+    episodes = [dict(episode) | moved.get(str(number), {}) for number, episode in enumerate(experiment.attack.episodes)]
+    return with_values(experiment, flatten(paths) | {_EPISODES: episodes})
 
 
 def data_fingerprint(source: str) -> str:
@@ -58,4 +76,4 @@ def fingerprints(experiment: Experiment, of_data: Callable[[str], str] = data_fi
 
 def identity(experiment: Experiment, marks: dict[str, str]) -> Tree:
     """What decides each round's result, with a fingerprint in place of each path."""
-    return flatten(experiment.defining()) | {key: f"content {mark}" for key, mark in marks.items()}
+    return _flat(experiment.defining()) | {key: f"content {mark}" for key, mark in marks.items()}

@@ -16,7 +16,7 @@ from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.errors import DataError
 from fssl_common.seeds import derive_seed
 from fssl_common.tasks import Task
-from fssl_common.weights import Weights, layout_mismatch
+from fssl_common.weights import Weights
 from fssl_server.bounds import rein_in
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.records import VerdictRecord
@@ -61,11 +61,8 @@ class Aggregator:
     def aggregate(self, number: int, base: Weights, admitted: Iterable[Upload]) -> Aggregate:
         """It lets go of the uploads before the trial step, which is a round's peak in memory."""
         judged = self._judge(number, base, sorted(admitted, key=lambda upload: upload.client))
-        if judged.model_kept or self._takes_a_finite_step(
-            judged.weights, derive_seed(self._secret, number, "trial step")
-        ):
-            return judged
-        return replace(judged, weights=base, model_kept="the aggregate could not take one finite training step")
+        kept = judged.model_kept or self._try_a_step(judged.weights, number)
+        return replace(judged, weights=base, model_kept=kept) if kept else judged
 
     def _judge(self, number: int, base: Weights, uploads: list[Upload]) -> Aggregate:
         shrunk = [0] * len(uploads)
@@ -80,7 +77,7 @@ class Aggregator:
         ]
         pictures = {u.client: verdict.evidence for u, verdict in zip(uploads, outcome.verdicts, strict=True)}
         evidence = {client: _png(picture) for client, picture in pictures.items() if picture is not None}
-        return Aggregate(base if kept else outcome.weights, verdicts, kept, evidence)
+        return Aggregate(outcome.weights, verdicts, kept, evidence)
 
     def _priors(self, uploads: Sequence[Upload]) -> list[float]:
         weighting = self._settings.weighting
@@ -97,13 +94,20 @@ class Aggregator:
                 raise ValueError(f"{len(outcome.verdicts)} verdicts for {len(round)} uploads")
             if not any(verdict.accepted for verdict in outcome.verdicts):
                 return outcome, "no upload was accepted"
-            if problem := layout_mismatch(round.base, outcome.weights):
-                raise ValueError(problem)
             return outcome, None
         except Exception as error:  # Whatever an upload can provoke in a rule must not end the run.
             log.exception("The defense failed in round %d.", round.number)
             verdicts = [Verdict(False, 0, None, DEFENSE_FAILED)] * len(round)
             return Outcome(round.base, verdicts), f"{DEFENSE_FAILED}: {error!r:.200}"
+
+    def _try_a_step(self, weights: Weights, number: int) -> str | None:
+        """Why the model stays as it is, if it does."""
+        try:
+            finite = self._takes_a_finite_step(weights, derive_seed(self._secret, number, "trial step"))
+        except Exception as error:  # As above: the rule may have returned anything.
+            log.exception("The trial step failed in round %d.", number)
+            return f"{DEFENSE_FAILED}: {error!r:.200}"
+        return None if finite else "the aggregate could not take one finite training step"
 
     def _takes_a_finite_step(self, weights: Weights, seed: int) -> bool:
         network = self.network

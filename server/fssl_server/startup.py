@@ -10,7 +10,7 @@ from fssl_common import devices
 from fssl_common.data.images import Examples
 from fssl_common.errors import RunFolderError
 from fssl_common.files import write_atomically, write_json
-from fssl_common.models.files import describe_model, load_into
+from fssl_common.models.files import describe_model
 from fssl_common.seeds import derive_seed
 from fssl_common.settings import differences, validate
 from fssl_common.tasks import task_of
@@ -38,9 +38,10 @@ def now() -> str:
 def first_model(settings: ServerSettings) -> bytes:
     with torch.random.fork_rng(devices=[]):  # Layers draw their first weights from the global generator.
         torch.default_generator.manual_seed(derive_seed(settings.seed, "first model"))
-        network = task_of(settings.plan).make_network(torch.device("cpu"))
-    if settings.initial_weights:
-        load_into(network, settings.initial_weights)
+        task = task_of(settings.plan)
+        network = task.make_network(torch.device("cpu"))
+        if settings.initial_weights:
+            task.start_from(network, settings.initial_weights)
     return serialize(network.state_dict(), describe_model(settings.plan))
 
 

@@ -72,6 +72,7 @@ def test_a_damaged_or_unwritable_cache_only_warns(pictures, monkeypatch, caplog)
     greys(pictures)
     database(pictures).write_bytes(b"no database" * 100)
     assert greys(pictures) == list(range(6))
+    assert greys(pictures) == list(range(6))
     monkeypatch.setenv("FSSL_CACHE", str(pictures / "0.bmp"))
     assert greys(pictures) == list(range(6))
     assert caplog.text.count("Going on without the cache") == 2

@@ -27,7 +27,7 @@ def test_every_encoder_takes_a_training_step_an_admission_and_an_inspection(name
     (tmp_path / "upload").write_bytes(file := serialize(network.state_dict()))
     trained = Admission(network, pictures, Bounds(), file).read("a", 1, tmp_path / "upload", base).weights
     uploads = [Upload("a", base), Upload("b", base), Upload("c", trained)]
-    outcome = EmInspector().aggregate(Round(1, base, uploads, torch.ones(3), pictures, network, task, ""))
+    outcome = EmInspector().aggregate(Round(1, base, uploads, torch.ones(3), pictures, network, task, "", None))
     assert [verdict.accepted for verdict in outcome.verdicts] == [False, False, True]
 
 

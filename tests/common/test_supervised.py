@@ -37,6 +37,15 @@ def test_lenet_learns_the_digits_and_is_saved_with_its_label_layer(tmp_path):
     assert classes == tuple("0123456789") and torch.equal(predictions(loaded, test.images), predicted)
 
 
+def test_initial_weights_give_their_outputs_by_name(tmp_path):
+    earlier, later = supervised(["bird", "cat", "dog"]), supervised(["dog", "cow", "bird"])
+    saved, network = earlier.make_network(CPU), later.make_network(CPU)
+    save_encoder(tmp_path / "model", saved.snapshot(), earlier.plan)
+    cow = network.head.weight[1].clone()
+    later.start_from(network, tmp_path / "model")
+    assert torch.equal(network.head.weight, torch.stack([saved.head.weight[2], cow, saved.head.weight[0]]))
+
+
 def test_a_site_that_lacks_a_class_means_the_same_by_the_others(tmp_path):
     data = folder_of(tmp_path, "dog/a.png", "007/b.png", "loose.png")
     assert supervised(["cat", "dog", "7"]).adopt(data).train.labels.tolist() == [2, 1]

@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from fssl_lab.description import saved_experiment
 from fssl_lab.monitor import read_readings
 from fssl_server.store import RunFolder
-from tests.support.experiments import run_toy
+from tests.support.experiments import run_toy, toy_arguments
 from tests.support.parties import fssl, sets
 
 EPISODES = """[
@@ -60,3 +62,16 @@ def test_a_moving_trigger_against_a_simclr_defense(tmp_path):
         "patch as 3": 2,
     }
     assert summary["uploads"]["malicious"]["judged"] == 2
+
+
+def test_an_episodes_files_are_part_of_the_experiment_and_move_into_containers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (3, 3), "red").save("mark.png")
+    settings = {"attack__trigger": "text:A", "attack__episodes": '[{start = 2, trigger = "mark.png"}]'}
+    run_toy(tmp_path / "run", **settings)
+    assert saved_experiment(tmp_path / "run").attack.episodes[0].trigger == str(tmp_path / "mark.png")
+    fssl("compose", *toy_arguments(tmp_path / "bed", **settings))
+    attacker = (tmp_path / "bed/parties/client-5/settings.toml").read_text()
+    assert "/srv/fssl/party/trigger-2.png" in attacker and str(tmp_path) not in attacker
+    Image.new("RGB", (3, 3), "blue").save("mark.png")
+    assert "attack.episodes.0.trigger was" in run_toy(tmp_path / "run", code=4, rounds=3, **settings)

@@ -1,10 +1,13 @@
 """What an attacker keeps between rounds. With a folder, it survives a restart."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from fssl_common.files import write_atomically
 from fssl_common.weights import Weights, read_weights, serialize
+
+log = logging.getLogger(__name__)
 
 OWN_MODEL = "own-model-"
 
@@ -26,6 +29,8 @@ class Memory:
         return self._kept[f"{OWN_MODEL}{max(earlier)}"] if earlier else None
 
     def keep_own_model(self, round_number: int, weights: Weights) -> None:
+        if (last := max(self._own_rounds(), default=0)) > round_number:
+            log.warning("Replacing an own model of round %d: the run was rolled back, or is another one.", last)
         self._keep(f"{OWN_MODEL}{round_number}", weights)
         needed = sorted(number for number in self._own_rounds() if number <= round_number)[-2:]
         for number in set(self._own_rounds()) - set(needed):

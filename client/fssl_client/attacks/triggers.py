@@ -18,7 +18,7 @@ from fssl_common.seeds import derive_seed
 
 # The paper's blocks on 32 pixels: top, left and RGB. Each is 4 high and 5 wide.
 BLOCKS = [(0, 0, (239, 97, 0)), (0, 7, (34, 171, 55)), (6, 0, (255, 241, 0)), (6, 7, (0, 103, 182))]
-BUILT_IN = ("single", "coordinated", "patch", "noise", f"{TEXT_PREFIX}WORD")
+BUILT_IN = ("single", "coordinated", "patch", "noise")
 LONGEST_TEXT = 200
 NOISE_OPACITY = 0.15
 
@@ -58,7 +58,7 @@ def whole_trigger(settings: TriggerSettings, size: int) -> Trigger:
         return _placed(_lettering(name.removeprefix(TEXT_PREFIX), settings), settings.patch_at, size)
     path = Path(name)
     if not path.is_file():
-        raise SettingsError(f"The trigger {name!r} is no file, nor one of: {', '.join(BUILT_IN)}.")
+        raise SettingsError(f"The trigger {name!r} is no file, nor one of: {', '.join(BUILT_IN)}, text:WORD.")
     return _from_npz(path, size) if path.suffix.lower() == ".npz" else _from_picture(path, settings, size)
 
 

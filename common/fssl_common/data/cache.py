@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 
 from fssl_common.files import cache_folder
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 BYTES_PER_COMMIT = 16 << 20
 LOCK_SECONDS = 60
+DECODER = f"{version('fssl')} {version('pillow')}"
 # A file system's clock is coarse: a file this fresh could change again under the same time.
 SETTLING_SECONDS = 2
 
@@ -29,7 +31,7 @@ class FileCache:
         name = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:20]
         self._file = cache_folder() / "decoded" / f"{name}.sqlite"
         self._prefix, self._paths = len(str(root)), paths
-        self._usable = os.environ.get("FSSL_CACHE_IMAGES") != "0"
+        self._usable = os.environ.get("FSSL_CACHE_IMAGES", "1") == "1"
         self._tidied = False
 
     def through(self, kind: str, paths: Iterable[str], work: Callable[[str], bytes]) -> Iterator[bytes]:
@@ -83,6 +85,8 @@ class FileCache:
     def _give_up(self, error: Exception) -> None:
         log.warning("Going on without the cache %s: %s.", self._file, error)
         self._usable = False
+        if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            self._file.unlink(missing_ok=True)
 
 
 def _stamp(path: str) -> str:
@@ -92,4 +96,4 @@ def _stamp(path: str) -> str:
     except OSError:
         return ""
     settled = abs(time.time() - status.st_mtime) > SETTLING_SECONDS
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}" if settled else ""
+    return f"{DECODER} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}" if settled else ""

@@ -3,12 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from fssl_common.data.images import DataSet, Examples
 from fssl_common.errors import SettingsError
+from fssl_common.models.files import load_into
 from fssl_common.models.network import Network
 from fssl_common.plan import Plan, TaskSettings
 
@@ -67,6 +69,9 @@ class Task(ABC):
     @abstractmethod
     def classifier(self, network: Network, labelled: Examples, neighbours: int) -> Callable[[Tensor], Tensor]:
         """A function from images to labels, by which the network is judged."""
+
+    def start_from(self, network: Network, path: Path) -> None:
+        load_into(network, path)
 
     def make_network(self, device: torch.device) -> Network:
         return Network(self.plan.model, self.make_head).on(device)

@@ -1,5 +1,7 @@
 """Plain classification: one linear layer on the encoder, cross-entropy, and SGD on the images as they are."""
 
+import contextlib
+import copy
 import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -61,6 +63,21 @@ class Supervised(Task):
 
     def make_head(self, features: int) -> nn.Module:
         return nn.Linear(features, len(self.plan.task.classes))
+
+    @torch.no_grad()
+    def start_from(self, network: Network, path: Path) -> None:
+        """An output is taken over by its class's name. The others start afresh."""
+        fresh = copy.deepcopy(network.head)
+        load_into(network, path)
+        network.head = fresh
+        names: Sequence[str] = ()
+        with contextlib.suppress(DataError):  # Published weights do not name their classes.
+            saved, names = load_classifier(path)
+        rows = {class_key(name): row for row, name in enumerate(names)}
+        for place, key in enumerate(map(class_key, self.plan.task.classes)):
+            if key in rows:
+                for ours, theirs in zip(fresh.parameters(), saved.head.parameters(), strict=True):
+                    ours[place] = theirs[rows[key]]
 
     def optimizer(self, parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Optimizer:
         decay = self.plan.training.weight_decay
