@@ -19,7 +19,7 @@ from tests.support.rounds import PLAN, fresh_network, images
 
 @pytest.mark.parametrize("name", registry.registered("encoder"))
 def test_every_encoder_takes_a_training_step_an_admission_and_an_inspection(name, tmp_path):
-    side = 32 if "vgg" in name or "standard" in name else 16
+    side = 32 if any(part in name for part in ("vgg", "densenet", "standard")) else 16
     plan = Plan(model=ModelSettings(encoder=name, image_size=side), training=Training(epochs=1))
     network, task = fresh_network(plan), task_of(plan)
     base, pictures = network.snapshot(), images(2).repeat(1, 1, side // 16, side // 16)
