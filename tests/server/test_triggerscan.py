@@ -15,9 +15,11 @@ from fssl_common.errors import DataError
 from fssl_common.evaluation import share, spread
 from fssl_common.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
 from fssl_common.tasks import task_of
+from fssl_lab.scoring import score_classifier
 from fssl_server.aggregator import Aggregator
 from fssl_server.defenses.triggerscan import TriggerScan
-from fssl_server.round import Upload
+from fssl_server.defenses.unlearning import unlearn
+from fssl_server.round import Round, Upload
 from fssl_server.settings import Aggregation, Bounds
 from tests.support.rounds import CPU, fresh_network, perturbed
 
@@ -73,6 +75,22 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
     assert list(outcome.evidence) == ["mallory"]
     opacity = torch.tensor(list(Image.open(io.BytesIO(outcome.evidence["mallory"])).tobytes())[3::4]).view(16, 16)
     assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
+
+
+def test_unlearning_weakens_a_planted_trigger_unless_it_would_move_the_model_too_far(base):
+    settings = {"name": "self-anchored", "epochs": 10, "learning_rate": 0.1}
+    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    backdoored, network = trained(base, attack, 4), fresh_network(PLAN)
+    round = Round(1, base, [], torch.ones(0), BANK.images[:100], network, TASK, "secret", BANK.labels[:100])
+    trigger = torch.cat([attack.trigger.pattern / 255, 1 - attack.trigger.keep[:1]])
+
+    def scores(weights):
+        network.load_state_dict(weights)
+        return score_classifier(TASK.classifier(network, BANK, 10), TEST, attack.trigger, 9)
+
+    before, after = scores(backdoored), scores(unlearn(round, backdoored, [trigger], most_drift=1))
+    assert after.asr < before.asr / 2 and after.accuracy > before.accuracy - 0.03
+    assert unlearn(round, backdoored, [trigger], most_drift=1e-4) is backdoored
 
 
 JUNK = {

@@ -35,6 +35,11 @@ class View:
     def embed(self, pixels: Tensor) -> Tensor:
         return functional.normalize(self._network(pixels))
 
+    def drift_from(self, other: "View") -> float:
+        """How far the clean images have moved, in units of their standard deviation."""
+        distance = (self.clean - other.clean).norm(dim=1).mean()
+        return float((distance / other.spread.sqrt()).nan_to_num(torch.inf, torch.inf))
+
     def likeness(self, stamped: Tensor) -> Tensor:
         """High where the embeddings shrink to a point, and also where they only lie to one side of the clean ones."""
         spreads = torch.stack([spread(stamped), spread(stamped - self._centre)])
@@ -63,9 +68,7 @@ class Search:
         self._searched, self._unseen = rows.tensor_split([int(SEARCH_SHARE * len(images))])
 
     def drift(self) -> float:
-        """How far the suspect moves clean images, in units of their standard deviation."""
-        distance = (self._suspect.clean - self._reference.clean).norm(dim=1).mean()
-        return float((distance / self._reference.spread.sqrt()).nan_to_num(torch.inf, torch.inf))
+        return self._suspect.drift_from(self._reference)
 
     def from_scratch(self, steps: int) -> Finding:
         """The penalty grows over the first half. In full from the start, it would only erase the mask."""
@@ -98,7 +101,7 @@ class Search:
         return self._searched[order[:BATCH_SIZE]]
 
     def _score(self, logits: Tensor, rows: Tensor, penalty: float = 1) -> Tensor:
-        trigger = _trigger(logits, self._area)
+        trigger = as_trigger(logits, self._area)
         stamped = self._pixels[rows].lerp(trigger[:3], trigger[3:])
         ours, theirs = self._suspect.embed(stamped), self._reference.embed(stamped)
         gain = self._suspect.likeness(ours) - self._reference.likeness(theirs)
@@ -106,11 +109,7 @@ class Search:
         return gain - penalty * DISTURBANCE_PENALTY * self._reference.disturbance(theirs, rows).tanh()
 
 
-def _trigger(logits: Tensor, area: float) -> Tensor:
+def as_trigger(logits: Tensor, area: float) -> Tensor:
+    """RGBA in 0..1, (4, H, W)."""
     colours, opacity = logits.sigmoid().split(3)
     return torch.cat([colours, opacity * (area / opacity.mean()).clamp(max=1)])
-
-
-def picture(logits: Tensor, area: float) -> Tensor:
-    """RGBA, uint8, (4, H, W)."""
-    return (_trigger(logits, area) * 255).round().to("cpu", torch.uint8)

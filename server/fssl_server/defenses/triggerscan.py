@@ -1,4 +1,5 @@
 import copy
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from fssl_common.weights import Weights
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.maths import clip_factors, median
-from fssl_server.defenses.trigger_search import Finding, Search, View, picture
+from fssl_server.defenses.trigger_search import Finding, Search, View, as_trigger
+from fssl_server.defenses.unlearning import unlearn
 from fssl_server.round import Round
 
 # Embeddings that move less than this have not moved, however still the other uploads are.
@@ -43,6 +45,8 @@ class TriggerScan(Defense):
     """... and more than this above it. The margin widens by itself while honest training moves the model much."""
     drift_ratio: float = Field(default=3, gt=1)
     """Also reject one that moves clean images' embeddings this many times as far as the median upload does."""
+    unlearn: bool = True
+    """Train the aggregate to ignore the triggers of rejected uploads, which an accomplice may have planted too."""
 
     _leads: dict[str, _Lead] = PrivateAttr(default_factory=dict)
 
@@ -77,9 +81,14 @@ class TriggerScan(Defense):
                 reason += f"; it moves clean images by {drift:.2f} against a limit of {drift_limit:.2f}"
             accepted = bool(finding.score <= limit and drift <= drift_limit)
             reason += f"; scaled by {factor:.2f}" if accepted and factor < 0.995 else ""
-            evidence = None if accepted else picture(finding.logits, self.area)
+            evidence = None if accepted else (as_trigger(finding.logits, self.area) * 255).round().byte().cpu()
             verdicts.append(Verdict(accepted, weight, finding.score, reason, evidence))
-        return Outcome(round.combine(coefficients), verdicts)
+        weights = round.combine(coefficients)
+        if self.unlearn and (
+            found := [as_trigger(f.logits, self.area) for f in findings if limit < f.score < math.inf]
+        ):
+            weights = unlearn(round, weights, found, most_drift=usual_drift)
+        return Outcome(weights, verdicts)
 
     def _examine(self, round: Round, factors: Tensor) -> tuple[list[Finding], Tensor]:
         """A first search can miss. The second goes on from the best of the upload's own leads and the round's."""
