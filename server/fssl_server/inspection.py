@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from fssl_common.data.images import UNLABELLED, Examples, class_key
+from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.data.sources import open_data
 from fssl_common.plan import Plan
 from fssl_common.seeds import derive_seed
@@ -20,8 +20,8 @@ def inspection_examples(inspection: Inspection, plan: Plan, secret: str) -> Exam
         generator = torch.Generator().manual_seed(seed)
         noise = torch.randint(256, (inspection.images, 3, side, side), generator=generator, dtype=torch.uint8)
         return Examples(noise, torch.full((len(noise),), UNLABELLED))
-    data, known = open_data(inspection.data or plan.data.name), set(map(class_key, plan.task.classes))
-    if known and (strangers := [name for name in data.classes if class_key(name) not in known]):
+    data = open_data(inspection.data or plan.data.name)
+    if plan.task.classes and (strangers := data.classes_outside(plan.task.classes)):
         log.warning("%s has the class %r, which is not in task.classes.", data.name, strangers[0])
     data = data.with_classes(plan.task.classes)
     # No client trains on a named set's test images, and the secret hides which of them are taken.

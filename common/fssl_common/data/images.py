@@ -93,6 +93,10 @@ class DataSet:
             raise DataError(f"{self.name} has no classes, so it has no class {target!r}.")
         raise unknown_name(f"class of {self.name}", target, self.classes)
 
+    def classes_outside(self, classes: Sequence[str]) -> list[str]:
+        known = set(map(class_key, classes))
+        return [name for name in self.classes if class_key(name) not in known]
+
     def with_classes(self, classes: Sequence[str]) -> "DataSet":
         """Labels become places in `classes`. Images of other classes lose theirs."""
         places = {class_key(name): place for place, name in enumerate(classes)}

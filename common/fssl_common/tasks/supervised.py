@@ -43,8 +43,7 @@ class Supervised(Task):
     def adopt(self, data: DataSet) -> DataSet:
         """Labels go by name, so that a site which lacks some classes means the same by the others."""
         classes = self.plan.task.classes
-        known = set(map(class_key, classes))
-        if strangers := [name for name in data.classes if class_key(name) not in known]:
+        if strangers := data.classes_outside(classes):
             listing = ", ".join(classes[:CLASSES_IN_A_MESSAGE]) + ", ..." * (len(classes) > CLASSES_IN_A_MESSAGE)
             raise DataError(f"{data.name} has the class {strangers[0]!r}, which is not in task.classes: {listing}.")
         renamed = data.with_classes(classes)
