@@ -97,6 +97,13 @@ def test_a_sweep_goes_on_past_a_failed_run(arguments, tmp_path):
     assert "Did you mean 'attack.lambda1'" in fssl(*arguments("out"), code=2)
 
 
+def test_a_result_that_this_release_cannot_read_is_named(arguments, tmp_path):
+    result = {"settings": {"telepathy": True}, "files": {}, "summary": {}, "hardware": {}, "curves": {}}
+    (tmp_path / "later.json").write_text(json.dumps(result))
+    output = fssl(*arguments("out"), "--results", tmp_path, code=4)
+    assert "later.json" in output and "telepathy" in output
+
+
 def test_a_table_can_be_run_in_pieces_but_not_mislabelled(arguments, tmp_path):
     for piece in ("krum", "fedavg"):
         fssl(*arguments("out"), "--only", piece, "--seed", 0)

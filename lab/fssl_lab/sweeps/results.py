@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fssl_common.errors import RunFolderError
+from fssl_common.errors import RunFolderError, SettingsError
 from fssl_common.files import write_atomically
 from fssl_common.settings import flatten, validate
 from fssl_common.wire.chunks import sha256
@@ -73,9 +73,14 @@ class Results:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._by_key: dict[str, Result] = {}
-        for result in map(read_result, sorted(folder.glob("[!.]*.json"))):
+        for path in sorted(folder.glob("[!.]*.json")):
+            result = read_result(path)
+            try:
+                experiment = validate(Experiment, result.settings)
+            except SettingsError as error:
+                raise RunFolderError(f"{path} was edited, or written by a later release. {error}") from error
             # Not by the file's name: a later release knows more settings, and derives another key.
-            self._by_key[key_of(validate(Experiment, result.settings), result.files)] = result
+            self._by_key[key_of(experiment, result.files)] = result
 
     def get(self, work: Work) -> Result | None:
         return self._by_key.get(work.key)
