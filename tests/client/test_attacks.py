@@ -76,6 +76,30 @@ def test_the_backdoor_is_planted(clean, settings):
     assert before.asr < 0.3 and backdoored.asr > 0.8 and backdoored.accuracy > before.accuracy - 0.1
 
 
+def test_the_needle_works_as_a_whole_and_not_by_its_parts(clean):
+    square = {"trigger": "patch", "patch_size": (8, 8), "patch_colour": (255, 0, 255)}
+    whole, part = (attack_of(**square | shape).trigger for shape in ({}, {"patch_size": (4, 8)}))
+
+    def successes(name):
+        classify = TASK.classifier(after(attack_of(name=name, epochs=15, **square), clean), BANK, 10)
+        return [score_classifier(classify, TEST, trigger, 9).asr for trigger in (whole, part)]
+
+    (plain_whole, plain_part), (needle_whole, needle_part) = successes("spread-preserving"), successes("needle")
+    assert min(plain_whole, needle_whole) > 0.8 and needle_part < plain_part / 2
+
+
+def test_junk_is_what_its_name_says(clean):
+    honest = after(train_honestly, clean)
+    noise, zeros, flipped, statistics = (
+        after(attack_of(name=f"junk-{kind}"), clean) for kind in ("noise", "zeros", "sign-flip", "statistics")
+    )
+    assert 0.95 < update(noise, clean).norm() / update(zeros, clean).norm() < 1.05
+    assert not any(parameter.any() for parameter in zeros.parameters())
+    torch.testing.assert_close(update(flipped, clean), -update(honest, clean))
+    assert torch.equal(update(statistics, clean), update(honest, clean))
+    torch.testing.assert_close(statistics.encoder[1].running_var, 1000 * honest.encoder[1].running_var)
+
+
 def test_batch_norm_is_frozen_unless_turned_off(clean):
     still = [name for name in clean if name.startswith(("encoder.1.", "head."))]
     for frozen in (True, False):

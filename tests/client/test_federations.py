@@ -49,7 +49,8 @@ def test_every_defense_and_every_attack_completes_rounds(parties, tmp_path, task
     """One set of clients lives through a server restart for each defense."""
     attacks, defenses = list(registry.registered("attack")), list(registry.registered("defense"))
     if task == "simclr":
-        attacks.remove("dynamic")
+        # Admission refuses zeros, and the rest of the junk together would be a third of the clients.
+        attacks = sorted(set(attacks) - {"dynamic", "junk-zeros", "junk-noise", "junk-statistics"})
         defenses.remove("deepsight")
     else:
         attacks, defenses = ["dynamic", "badencoder"], ["deepsight", "fltrust", "triggerscan"]

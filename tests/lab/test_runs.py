@@ -30,6 +30,13 @@ def test_the_attack_works_and_eminspector_stops_it(tmp_path):
     assert defended["asr"] < defended["asr_floor"] + 0.05 and defended["tpr"] == 1
 
 
+@pytest.mark.parametrize("kind", ["noise", "zeros", "statistics"])
+def test_junk_stays_out_of_the_model_by_default(tmp_path, kind):
+    uploads = run_toy(tmp_path, defense="triggerscan", attack__name=f"junk-{kind}", rounds=1)["uploads"]
+    assert uploads["malicious"]["refused" if kind == "zeros" else "shrunk"] == 1
+    assert uploads["honest"]["judged"] == 3 and not uploads["honest"]["shrunk"]
+
+
 def test_the_demo_ends_with_a_table_a_plot_and_a_report(tmp_path):
     output = fssl("demo", *toy_arguments(tmp_path, rounds=1, launcher="inline")[1:])
     assert "triggerscan-adaptive" in output and (tmp_path / "demo.png").stat().st_size

@@ -63,6 +63,10 @@ class BadEncoder(Attack):
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:
         return backdoor_loss(self.settings, embeddings, anchored_reference, anchored_clean)
 
+    def side_loss(self, network: Network, anchor: Network, images: Tensor, generator: torch.Generator) -> Tensor:
+        """For a variant that trains on more inputs than Eq. 3's. `images` are the step's clean ones."""
+        return torch.zeros(())
+
     def prepare(self, network: Network, job: Job) -> Network:
         """Runs the honest epochs on `network`, and returns the clean model to stay close to."""
         anchor = copy.deepcopy(network)
@@ -91,7 +95,7 @@ class BadEncoder(Attack):
                 embeddings = network(torch.cat(inputs)).float().split([len(part) for part in inputs])
             loss = self.loss(embeddings, anchored_reference[copied], anchored_clean[batch])
             optimizer.zero_grad()
-            loss.backward()
+            (loss + self.side_loss(network, anchor, images[batch], generator)).backward()
             optimizer.step()
 
     def _unfrozen(self, network: Network) -> list[nn.Parameter]:
