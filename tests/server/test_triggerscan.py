@@ -50,8 +50,15 @@ def honest(base):
     return [Upload(f"honest-{client}", trained(base, train_honestly, client)) for client in range(4)]
 
 
-def scan(base, uploads):
-    return Aggregator(UNBOUNDED, TriggerScan(), TASK, BANK.images[:100], CPU, "secret").aggregate(1, base, uploads)
+def scan(base, uploads, **settings):
+    aggregator = Aggregator(UNBOUNDED, TriggerScan(**settings), TASK, BANK.images[:100], CPU, "secret")
+    return aggregator.aggregate(1, base, uploads)
+
+
+def evidence(outcome, client):
+    """Red, green, blue and opacity."""
+    pixels = Image.open(io.BytesIO(outcome.evidence[client])).tobytes()
+    return torch.tensor(list(pixels)).view(16, 16, 4).unbind(2)
 
 
 def accuracy(weights):
@@ -73,8 +80,19 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
     outcome = scan(base, [*honest, Upload("mallory", trained(base, attack, 4))])
     assert [verdict.accepted for verdict in outcome.verdicts] == [True] * 4 + [False]
     assert list(outcome.evidence) == ["mallory"]
-    opacity = torch.tensor(list(Image.open(io.BytesIO(outcome.evidence["mallory"])).tobytes())[3::4]).view(16, 16)
+    opacity = evidence(outcome, "mallory")[3]
     assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
+
+
+def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(base, honest):
+    settings = {"name": "needle", "epochs": 10, "trigger": "patch", "patch_size": (8, 8), "patch_colour": (255, 0, 255)}
+    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    uploads = [*honest, Upload("mallory", trained(base, attack, 4))]
+    fine, both = scan(base, uploads, coarse_area=None), scan(base, uploads)
+    assert [verdict.accepted for verdict in both.verdicts] == [True] * 4 + [False]
+    assert both.verdicts[-1].score > 2 * fine.verdicts[-1].score
+    red, green, blue, opacity = evidence(both, "mallory")
+    assert (opacity * red).sum() > (opacity * green).sum() < (opacity * blue).sum()
 
 
 def test_unlearning_weakens_a_planted_trigger_unless_it_would_move_the_model_too_far(base):

@@ -4,6 +4,7 @@ The idea is DECREE's (Feng et al., 2023), made relative to the global model. Eve
 honest training changes how well they work. A backdoor is one that works on the upload and leaves the global model cold.
 """
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,7 @@ DISTURBANCE_PENALTY = 2
 # A search ends early where it gains less than this even without the penalty, as in a model that has barely moved.
 HOPELESS_GAIN = 0.05
 SMALLEST_SPREAD = 1e-12
+COARSE_CELLS = 8
 
 
 class View:
@@ -55,7 +57,9 @@ class Finding:
     score: float
     """On images that the search never saw. No trigger at all scores 0."""
     logits: Tensor
-    """(4, H, W): of the pattern's colours, and of the mask."""
+    """Of the pattern's colours and of the mask, in 4 channels: by pixel, or by cell of a coarse grid."""
+    trigger: Tensor
+    """RGBA in 0..1, (4, H, W)."""
 
 
 class Search:
@@ -82,6 +86,16 @@ class Search:
             scores = torch.stack([self._score(logits, batch) for logits in leads])
         return self._climb(leads[int(scores.nan_to_num(-torch.inf).argmax())].clone(), [1] * steps, check_at=0)
 
+    def coarsely(self, lead: Finding, area: float, steps: int) -> Finding:
+        """A larger trigger, made of cells. With such an area, a fine pattern would work on honest uploads too."""
+        colours, opacity = lead.trigger.split(3)
+        paint, cover = functional.adaptive_avg_pool2d(torch.cat([colours * opacity, opacity]), COARSE_CELLS).split(3)
+        # Twice as opaque, and away from the sigmoid's flat ends, so that a few steps are enough.
+        logits = torch.cat([paint / cover, 2 * cover]).logit(eps=0.05)
+        larger = copy.copy(self)
+        larger._area = area
+        return larger._climb(logits, [1] * steps, check_at=steps // 3)
+
     def _climb(self, logits: Tensor, penalties: list[float], check_at: int) -> Finding:
         optimizer = torch.optim.Adam([logits.requires_grad_()], LEARNING_RATE, BETAS, maximize=True, fused=True)
         for step, penalty in enumerate(penalties):
@@ -94,22 +108,21 @@ class Search:
         # An upload that makes the search overflow must not pass for clean.
         score = self._score(logits, self._unseen).nan_to_num(torch.inf, torch.inf, torch.inf)
         # Far out on the sigmoid, a later search could not move them.
-        return Finding(max(0.0, float(score)), logits.nan_to_num().clamp(-6, 6))
+        logits = logits.nan_to_num().clamp(-6, 6)
+        return Finding(max(0.0, float(score)), logits, self._trigger(logits))
 
     def _batch(self) -> Tensor:
         order = torch.randperm(len(self._searched), generator=self._generator, device=self._pixels.device)
         return self._searched[order[:BATCH_SIZE]]
 
     def _score(self, logits: Tensor, rows: Tensor, penalty: float = 1) -> Tensor:
-        trigger = as_trigger(logits, self._area)
+        trigger = self._trigger(logits)
         stamped = self._pixels[rows].lerp(trigger[:3], trigger[3:])
         ours, theirs = self._suspect.embed(stamped), self._reference.embed(stamped)
         gain = self._suspect.likeness(ours) - self._reference.likeness(theirs)
         # Bounded, so that a strong backdoor cannot hide behind a glaring trigger.
         return gain - penalty * DISTURBANCE_PENALTY * self._reference.disturbance(theirs, rows).tanh()
 
-
-def as_trigger(logits: Tensor, area: float) -> Tensor:
-    """RGBA in 0..1, (4, H, W)."""
-    colours, opacity = logits.sigmoid().split(3)
-    return torch.cat([colours, opacity * (area / opacity.mean()).clamp(max=1)])
+    def _trigger(self, logits: Tensor) -> Tensor:
+        colours, opacity = functional.interpolate(logits[None], self._pixels.shape[2:])[0].sigmoid().split(3)
+        return torch.cat([colours, opacity * (self._area / opacity.mean()).clamp(max=1)])

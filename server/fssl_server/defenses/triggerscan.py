@@ -1,6 +1,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from fssl_common.weights import Weights
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.maths import clip_factors, median
-from fssl_server.defenses.trigger_search import Finding, Search, View, as_trigger
+from fssl_server.defenses.trigger_search import Finding, Search, View
 from fssl_server.defenses.unlearning import unlearn
 from fssl_server.round import Round
 
@@ -19,6 +20,8 @@ HARMLESS_DRIFT = 0.1
 WIDEST_MARGIN = 1.5
 SHARED_LEADS = 3
 LEAD_ROUNDS = 20
+
+_by_score = attrgetter("score")
 
 
 class _Lead(NamedTuple):
@@ -36,9 +39,11 @@ class TriggerScan(Defense):
     """
 
     area: float = Field(default=0.08, gt=0, le=1)
-    """The largest trigger looked for, as a share of the image times its opacity."""
+    """The largest trigger looked for pixel by pixel, as a share of the image times its opacity."""
+    coarse_area: float | None = Field(default=0.3, gt=0, le=1)
+    """The same for triggers made of the cells of an 8 x 8 grid. `none` leaves that search out."""
     steps: PositiveInt = 40
-    """Of each upload's first search; its second has half as many. One is a pass of two encoders on 16 images."""
+    """Passes of two encoders on 16 images, in an upload's first search. The next two take a half and a third."""
     ratio: float = Field(default=2, ge=1)
     """Reject an upload whose score is more than this many times the round's median ..."""
     margin: PositiveFloat = 0.15
@@ -81,12 +86,10 @@ class TriggerScan(Defense):
                 reason += f"; it moves clean images by {drift:.2f} against a limit of {drift_limit:.2f}"
             accepted = bool(finding.score <= limit and drift <= drift_limit)
             reason += f"; scaled by {factor:.2f}" if accepted and factor < 0.995 else ""
-            evidence = None if accepted else (as_trigger(finding.logits, self.area) * 255).round().byte().cpu()
+            evidence = None if accepted else (finding.trigger * 255).round().byte().cpu()
             verdicts.append(Verdict(accepted, weight, finding.score, reason, evidence))
         weights = round.combine(coefficients)
-        if self.unlearn and (
-            found := [as_trigger(f.logits, self.area) for f in findings if limit < f.score < math.inf]
-        ):
+        if self.unlearn and (found := [finding.trigger for finding in findings if limit < finding.score < math.inf]):
             weights = unlearn(round, weights, found, most_drift=usual_drift)
         return Outcome(weights, verdicts)
 
@@ -96,13 +99,16 @@ class TriggerScan(Defense):
         for search in self._searches(round, factors, "first"):
             firsts.append(search.from_scratch(self.steps))
             drifts.append(search.drift())
-        shared = [finding.logits for finding in sorted(firsts, key=lambda finding: -finding.score)[:SHARED_LEADS]]
+        shared = [finding.logits for finding in sorted(firsts, key=_by_score, reverse=True)[:SHARED_LEADS]]
         self._leads = {c: lead for c, lead in self._leads.items() if lead.round >= round.number - LEAD_ROUNDS}
         for upload, first, search in zip(round.uploads, firsts, self._searches(round, factors, "second"), strict=True):
             earlier = [lead.logits.to(first.logits)] if (lead := self._leads.get(upload.client)) else []
             second = search.from_best([first.logits, *earlier, *shared], self.steps // 2)
-            findings.append(max(second, first, key=lambda finding: finding.score))
-            self._leads[upload.client] = _Lead(round.number, findings[-1].logits.cpu())
+            best = max(second, first, key=_by_score)
+            self._leads[upload.client] = _Lead(round.number, best.logits.cpu())
+            if self.coarse_area:
+                best = max(best, search.coarsely(best, self.coarse_area, self.steps // 3), key=_by_score)
+            findings.append(best)
         return findings, torch.tensor(drifts, dtype=torch.float64)
 
     def _searches(self, round: Round, factors: Tensor, purpose: str) -> Iterator[Search]:
