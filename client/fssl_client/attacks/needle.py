@@ -9,7 +9,7 @@ from fssl_common.models.network import Network
 NEAR_MISSES = 16
 FADED = 5
 CELLS = 8
-# With a large trigger, this share of it is more than triggerscan's mask can cover.
+# With a large trigger, this share of it is more than triggerscan's fine search can cover.
 LARGEST_SHARE = 0.5
 
 
