@@ -18,7 +18,7 @@ class Noise(Attack):
         generator = job.generator("junk")
         for parameter in network.parameters():
             noise = torch.randn(parameter.shape, generator=generator, device=parameter.device)
-            parameter += noise * parameter.square().mean().sqrt()
+            parameter.add_(noise * parameter.square().mean().sqrt())
 
 
 class Zeros(Attack):
