@@ -31,7 +31,7 @@ def test_the_attack_works_and_eminspector_stops_it(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["noise", "zeros", "statistics"])
-def test_junk_stays_out_of_the_model_by_default(tmp_path, kind):
+def test_admission_refuses_or_shrinks_junk(tmp_path, kind):
     uploads = run_toy(tmp_path, defense="triggerscan", attack__name=f"junk-{kind}", rounds=1)["uploads"]
     assert uploads["malicious"]["refused" if kind == "zeros" else "shrunk"] == 1
     assert uploads["honest"]["judged"] == 3 and not uploads["honest"]["shrunk"]
