@@ -2,7 +2,8 @@
 
 import os
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,35 @@ tls_option = click.option("--tls", type=FOLDER, help="This party's folder from `
 insecure_option = click.option("--insecure", is_flag=True, default=None, help="Allow plain text beyond this machine.")
 
 
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """PyTorch turns an interrupt inside some calls into another error, so any error after a signal is that signal."""
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGTERM, signal.SIGINT):  # A shell starts background jobs with SIGINT ignored.
+        signal.signal(number, interrupt)
+    try:
+        yield
+    except Exception as error:
+        if interrupted:
+            raise KeyboardInterrupt from error
+        raise
+
+
 class Command(click.Command):
     """Turns what a user can mend into one message and an exit code. SIGTERM acts as Ctrl-C."""
 
     def invoke(self, ctx: click.Context) -> Any:
         # gRPC's core would print a line for every failed handshake; we explain those ourselves.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-        for number in (signal.SIGTERM, signal.SIGINT):  # A shell starts background jobs with SIGINT ignored.
-            signal.signal(number, signal.default_int_handler)
         try:
-            return super().invoke(ctx)
+            with _interruptible():
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             click.echo("Stopped.", err=True)
             ctx.exit(130)

@@ -30,6 +30,23 @@ def test_help_imports_nothing_heavy(package):
     assert "Usage:" in result.stdout and not any(name in result.stderr for name in ("torch", "grpc", "pydantic"))
 
 
+INTERRUPTED_INSIDE_PYTORCH = """
+import signal, click, torch
+from fssl_common.commands import Command
+
+class Interrupting:
+    def __len__(self): return 1
+    def __getitem__(self, index): signal.raise_signal(signal.SIGINT)
+
+click.command(cls=Command)(lambda: torch.asarray(Interrupting()))()
+"""
+
+
+def test_ctrl_c_that_pytorch_turns_into_another_error_is_still_a_clean_stop():
+    result = subprocess.run([sys.executable, "-c", INTERRUPTED_INSIDE_PYTORCH], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (130, "Stopped.\n")
+
+
 def test_list_shows_every_name_and_setting():
     output = fssl("list")
     assert all(f"{name}: " in output for kind in ("defense", "attack", "encoder") for name in registry.registered(kind))
