@@ -25,7 +25,7 @@ def _flat(settings: Tree) -> Tree:
 
 
 def _is_path(key: str, value: Any) -> bool:
-    if value is None:
+    if not value:  # An empty name, as from an unset shell variable, must not become the current folder.
         return False
     if key in DATA_KEYS:
         return value not in (*DATA_SET_NAMES, "noise")

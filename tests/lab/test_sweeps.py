@@ -112,6 +112,7 @@ def test_a_table_can_be_run_in_pieces_but_not_mislabelled(arguments, tmp_path):
     assert "varies defense" in fssl(*arguments("out"), "--set", "defense.name=median", code=2)
     assert "--seed" in fssl(*arguments("out"), "--set", "seed=3", code=2)
     assert "Did you mean 'cifar10'" in fssl(*arguments("out"), "--data", "cifar-10=.", code=2)
+    assert "NAME=PATH" in fssl(*arguments("out"), "--data", "cifar10=", code=2)
 
 
 CLUSTER = """

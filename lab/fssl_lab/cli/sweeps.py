@@ -34,7 +34,8 @@ def sweep(source: str, out: Path, copies: tuple[str, ...], assignments: tuple[st
     from fssl_common.tables import render_table
     from fssl_lab.sweeps.grid import read_sweep
 
-    if any("=" not in copy for copy in copies):
+    paths = {name: path for name, _, path in (copy.partition("=") for copy in copies)}
+    if not all(paths.values()):
         raise click.UsageError("--data takes NAME=PATH, such as cifar10=/data/cifar10.")
     start_logging("text")
     file = read_sweep(source, nest({"preset": flags["preset"], "seeds": flags["seeds"] or None}))
@@ -44,7 +45,6 @@ def sweep(source: str, out: Path, copies: tuple[str, ...], assignments: tuple[st
     from fssl_lab.sweeps.local import run_locally
     from fssl_lab.sweeps.sweep import Sweep
 
-    paths = {name: path for name, _, path in (copy.partition("=") for copy in copies)}
     grid = Sweep(file, parse_assignments(assignments), flags["only"], paths, flags["results"] or out / "results")
     if flags["dry_run"]:
         rows = [(*e.labels, e.seed, e.key, "done" if e.result else "to run") for e in grid.state().entries]
