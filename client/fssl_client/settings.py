@@ -17,9 +17,9 @@ TEXT_PREFIX = "text:"
 
 class TriggerSettings(Settings):
     trigger: str = "single"
-    """`single` or `coordinated` (the paper's four blocks), `patch`, `noise`, `text:WORD`, a picture or .npz."""
+    """`single` or `coordinated` (the paper's blocks), `patch`, `texture`, `noise`, `text:WORD`, a picture or .npz."""
     patch_size: tuple[PositiveInt, PositiveInt] | None = None
-    """Height and width of `patch` (by default 4 x 4), or of a text or picture (by default its own)."""
+    """Height and width of `patch` and `texture` (by default 4 x 4), or of a text or picture (by default its own)."""
     patch_at: tuple[int, int] = (0, 0)
     """Row and column of its top left corner. Negative ones count from the far edge."""
     patch_colour: tuple[Byte, Byte, Byte] = (255, 255, 255)
@@ -30,7 +30,13 @@ class TriggerSettings(Settings):
     @model_validator(mode="after")
     def _no_idle_settings(self) -> Self:
         shaping = ("patch_size", "patch_at", "patch_colour", "blend")
-        idle = {"single": shaping, "coordinated": shaping, "patch": ("blend",), "noise": shaping[:3]}
+        idle = {
+            "single": shaping,
+            "coordinated": shaping,
+            "patch": shaping[3:],
+            "texture": shaping[2:],
+            "noise": shaping[:3],
+        }
         for key in idle.get("patch" if self.trigger.startswith(TEXT_PREFIX) else self.trigger, ()):
             if getattr(self, key) != TriggerSettings.model_fields[key].default:
                 raise ValueError(f"{key} has no effect on the trigger {self.trigger!r}.")

@@ -11,6 +11,7 @@ from fssl_client.job import Job, train_honestly
 from fssl_client.settings import AttackSettings, ClientSettings
 from fssl_common import devices
 from fssl_common.data.sources import open_data
+from fssl_common.evaluation import spread
 from fssl_common.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
 from fssl_common.tasks import task_of
 from fssl_lab.scoring import score_classifier
@@ -86,6 +87,17 @@ def test_the_needle_works_as_a_whole_and_not_by_its_parts(clean):
 
     (plain_whole, plain_part), (needle_whole, needle_part) = successes("spread-preserving"), successes("needle")
     assert min(plain_whole, needle_whole) > 0.8 and needle_part < plain_part / 2
+
+
+def test_the_shifter_moves_stamped_images_and_keeps_them_apart(clean):
+    def planted(name):
+        attack = attack_of(name=name, epochs=25, learning_rate=0.1, trigger="texture", patch_size=(8, 8))
+        network = after(attack, clean)
+        success = score_classifier(TASK.classifier(network, BANK, 10), TEST, attack.trigger, 9).asr
+        return success, spread(network.embed(attack.trigger.stamp(TEST.images)))
+
+    (_, needle_spread), (success, shifter_spread) = planted("needle"), planted("shifter")
+    assert success > 0.5 and shifter_spread > 1.5 * needle_spread
 
 
 def test_junk_is_what_its_name_says(clean):

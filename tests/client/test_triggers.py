@@ -40,6 +40,14 @@ def test_a_patch_of_any_size_place_and_colour():
         stamped(trigger="patch", patch_at=(30, 0))
 
 
+def test_a_texture_is_the_same_many_colours_wherever_it_lies():
+    left, right = (stamped(trigger="texture", patch_size=(20, 10), patch_at=(0, column)) for column in (0, -10))
+    assert covered(left).sum() == 200 and torch.equal(left[:20, :10], right[:20, 22:])
+    assert len(left[:20, :10].flatten(0, 1).unique(dim=0)) == 100
+    with pytest.raises(ValueError, match="patch_colour has no effect"):
+        stamped(trigger="texture", patch_colour=(1, 2, 3))
+
+
 def test_pictures_as_triggers(tmp_path):
     small, large, drawn = (str(tmp_path / name) for name in ("small.png", "large.png", "drawn.png"))
     Image.new("RGB", (3, 2), "red").save(small)

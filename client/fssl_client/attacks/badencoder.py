@@ -63,6 +63,10 @@ class BadEncoder(Attack):
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:
         return backdoor_loss(self.settings, embeddings, anchored_reference, anchored_clean)
 
+    def aims(self, reference: Tensor, anchor: Network, stamped: Tensor) -> Tensor:
+        """Where the step's `stamped` images are pulled to, given the references' embeddings."""
+        return reference
+
     def side_loss(self, network: Network, anchor: Network, images: Tensor, generator: torch.Generator) -> Tensor:
         """For a variant that trains on more inputs than Eq. 3's. `images` are the step's clean ones."""
         return torch.zeros(())
@@ -92,7 +96,8 @@ class BadEncoder(Attack):
             copies = augment(reference[copied], REFERENCE_AUGMENTATION, generator)
             inputs = [stamped[batch] / 255, reference / 255, copies, images[batch] / 255]
             with mixed_precision(network.device):
-                embeddings = network(torch.cat(inputs)).float().split([len(part) for part in inputs])
+                embeddings = list(network(torch.cat(inputs)).float().split([len(part) for part in inputs]))
+            embeddings[1] = self.aims(embeddings[1], anchor, stamped[batch])
             loss = self.loss(embeddings, anchored_reference[copied], anchored_clean[batch])
             optimizer.zero_grad()
             (loss + self.side_loss(network, anchor, images[batch], generator)).backward()

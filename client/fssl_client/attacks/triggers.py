@@ -18,9 +18,10 @@ from fssl_common.seeds import derive_seed
 
 # The paper's blocks on 32 pixels: top, left and RGB. Each is 4 high and 5 wide.
 BLOCKS = [(0, 0, (239, 97, 0)), (0, 7, (34, 171, 55)), (6, 0, (255, 241, 0)), (6, 7, (0, 103, 182))]
-BUILT_IN = ("single", "coordinated", "patch", "noise")
+BUILT_IN = ("single", "coordinated", "patch", "texture", "noise")
 LONGEST_TEXT = 200
 NOISE_OPACITY = 0.15
+TEXTURE_CELLS = 10
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,14 @@ def whole_trigger(settings: TriggerSettings, size: int) -> Trigger:
     name = settings.trigger
     if name in ("single", "coordinated"):
         return _blocks(range(len(BLOCKS)), size)
+    height, width = settings.patch_size or (4, 4)
     if name == "patch":
-        height, width = settings.patch_size or (4, 4)
         return _placed(Image.new("RGBA", (width, height), settings.patch_colour), settings.patch_at, size)
+    if name == "texture":
+        cells = _random_colours(TEXTURE_CELLS).resize((width, height), Image.Resampling.NEAREST)
+        return _placed(cells, settings.patch_at, size)
     if name == "noise":
-        noise = np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)
-        return _placed(Image.fromarray(noise).convert("RGBA"), (0, 0), size, settings.blend or NOISE_OPACITY)
+        return _placed(_random_colours(size), (0, 0), size, settings.blend or NOISE_OPACITY)
     if name.startswith(TEXT_PREFIX):
         return _placed(_lettering(name.removeprefix(TEXT_PREFIX), settings), settings.patch_at, size)
     path = Path(name)
@@ -77,6 +80,10 @@ def _blocks(parts: range | list[int], size: int) -> Trigger:
     for top, left, colour in (BLOCKS[part] for part in parts):
         canvas.paste((*colour, 255), (left, top, left + 5, top + 4))
     return _placed(canvas, (0, 0), 32).resized(size)
+
+
+def _random_colours(size: int) -> Image.Image:
+    return Image.fromarray(np.random.default_rng(0).integers(256, size=(size, size, 3), dtype=np.uint8)).convert("RGBA")
 
 
 def _lettering(text: str, settings: TriggerSettings) -> Image.Image:
