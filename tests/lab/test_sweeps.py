@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fssl_common.errors import SettingsError
 from fssl_lab.display import Display
 from fssl_lab.inputs import with_values
 from fssl_lab.runner import run_experiment
-from fssl_lab.sweeps.grid import LABEL_JOINER, SWEEPS, expand, read_sweep
+from fssl_lab.sweeps.grid import LABEL_JOINER, SWEEPS, Grid, read_sweep
 from fssl_lab.sweeps.results import plan_work
 from fssl_server.store import RunFolder
 from tests.support.experiments import TOY
@@ -46,7 +47,7 @@ def stand_in(tmp_path_factory):
 def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, stand_in, tmp_path, long):
     for preset in ("cpu", "paper") if read_sweep(name, {}).preset == "cpu" else ():
         sweep = read_sweep(name, {"preset": preset})
-        assert set(sweep.paper) <= {LABEL_JOINER.join(run.labels) for run in expand(sweep, {})}
+        assert set(sweep.paper) <= {LABEL_JOINER.join(run.labels) for run in Grid(sweep, {}).runs()}
     toy = {
         **{"rounds": 1, "pretraining.rounds": 0, "training.epochs": 1, "attack.epochs": 1, "workers": 1},
         **{
@@ -57,7 +58,7 @@ def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, sta
         },
         **{"monitor.bank": 40, "monitor.test": 8, "device": "cpu"},
     }
-    runs = expand(read_sweep(name, {}), {})
+    runs = Grid(read_sweep(name, {}), {}).runs()
     for number, run in enumerate(runs if long else runs[-1:]):
         fitting = {"model.image_size": 32} if run.experiment.attack.episodes else {}  # Or the texts would not fit.
         small = with_values(run.experiment, toy | fitting | {"model.encoder": "small-cnn", "sites": []})
@@ -105,14 +106,55 @@ def test_a_result_that_this_release_cannot_read_is_named(arguments, tmp_path):
 
 
 def test_a_table_can_be_run_in_pieces_but_not_mislabelled(arguments, tmp_path):
-    for piece in ("krum", "fedavg"):
-        fssl(*arguments("out"), "--only", piece, "--seed", 0)
+    fssl(*arguments("out"), "--only", "krum", "--seed", 0)
+    (tmp_path / "grid.toml").write_text('title = "Edited"' + SWEEP.replace('"krum"]', '"median", "krum"]'))
+    fssl(*arguments("out"), "--only", "fedavg", "--seed", 0)
     table = Path(fssl("report", tmp_path / "out").strip()).with_name("grid.csv").read_text()
     assert table.index("fedavg") < table.index("krum") and "no result" not in table
     assert "varies defense" in fssl(*arguments("out"), "--set", "defense.name=median", code=2)
+    assert "not be krum" in fssl(*arguments("out"), "--only", "krum", "--set", "defense=median", code=2)
     assert "--seed" in fssl(*arguments("out"), "--set", "seed=3", code=2)
     assert "Did you mean 'cifar10'" in fssl(*arguments("out"), "--data", "cifar-10=.", code=2)
     assert "NAME=PATH" in fssl(*arguments("out"), "--data", "cifar10=", code=2)
+
+
+def test_pieces_of_other_data_or_settings_are_not_averaged(arguments, tmp_path):
+    def seeds_after(*flags):
+        fssl(*arguments("out"), "--only", "fedavg", *flags)
+        return [entry["seed"] for entry in json.loads((tmp_path / "out/grid.sweep.json").read_text())["entries"]]
+
+    images = np.random.default_rng(0).integers(256, size=(400, 16, 16, 3), dtype=np.uint8)
+    np.savez(tmp_path / "other.npz", x=images, y=np.resize(range(10), 400))
+    copy = ("--data", f"digits={tmp_path / 'other.npz'}")
+    assert seeds_after("--seed", 0) == [0]
+    assert seeds_after("--seed", 1, *copy) == [1]
+    assert seeds_after("--seed", 0) == [0]
+    assert seeds_after("--seed", 1, "--set", "attack.lambda1=2") == [1]
+
+
+def grid_of(tmp_path, text):
+    (tmp_path / "grid.toml").write_text(text)
+    return Grid(read_sweep(str(tmp_path / "grid.toml"), {}), {}).runs()
+
+
+def test_includes_nest_and_an_axis_needs_no_quotes(tmp_path):
+    (tmp_path / "first.toml").write_text("settings.rounds = 7\naxes.attack.scale = [1, 2]")
+    (tmp_path / "second.toml").write_text('include = "first.toml"')
+    experiments = [run.experiment for run in grid_of(tmp_path, 'include = "second.toml"')]
+    assert [(e.rounds, e.attack.scale) for e in experiments] == [(7, 1), (7, 2)]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("settings.seed = 7", "--seed"),
+        ('include = "grid.toml"', "includes itself"),
+        ('axes = { "attack.scale" = [1], who = ["big"] }\nvariants.big.attack.scale = 5', "scale would not be 1"),
+    ],
+)
+def test_a_file_that_would_not_run_what_it_says_is_refused(tmp_path, text, cause):
+    with pytest.raises(SettingsError, match=cause):
+        grid_of(tmp_path, text)
 
 
 CLUSTER = """

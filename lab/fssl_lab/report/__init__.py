@@ -19,5 +19,6 @@ def write_report(folder: Path, out: Path) -> Path:
         if runs := [RunFolder(path) for path in sorted(folder.iterdir()) if RunFolder(path).header.exists()]:
             sections += [comparison_section(runs), *(s for run in runs for s in run_sections(run, run.path.name))]
     if not sections:
-        raise RunFolderError(f"{folder} is no run folder, and holds no sweep and no runs.")
+        hint = "For a folder of results, run their sweep with --results, and report on its --out."
+        raise RunFolderError(f"{folder} is no run folder, and holds no sweep and no runs. {hint}")
     return write_page(folder.resolve().name, sections, out)

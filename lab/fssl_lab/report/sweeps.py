@@ -28,7 +28,7 @@ def sweep_section(path: Path) -> Section:
             *e.labels,
             e.seed,
             *(e.result and e.result.summary.get(metric) for metric in METRIC_NAMES),
-            f"runs/{e.key}",
+            f"runs/{e.key}" if (path.parent / "runs" / e.key).is_dir() else None,
         )
         for e in state.entries
     ]
@@ -36,7 +36,9 @@ def sweep_section(path: Path) -> Section:
     parts.append(Table(f"{name} runs", caption, [*state.axes, "seed", *METRIC_NAMES, "folder"], rows, folded=True))
     values: dict[str, dict[str, None]] = defaultdict(dict)
     for result in (entry.result for entry in state.entries if entry.result):
-        for key, value in flatten({"hardware": result.hardware, **result.settings}).items():
+        for key, value in flatten(
+            {"hardware": result.hardware, "fingerprint": result.files, **result.settings}
+        ).items():
             values[key][str(value)] = None
     facts = [(key, "; ".join(seen)) for key, seen in values.items()]
     parts.append(Table(f"{name} settings", "Versions, hardware and settings", ["key", "values"], facts, folded=True))

@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -64,42 +65,74 @@ class Run:
 
 
 def read_sweep(source: str, overrides: Mapping[str, Any]) -> SweepFile:
-    """`include` names a file beside this one to build on."""
     path = SWEEPS.get(source, Path(source))
     if not path.is_file():
         raise SettingsError(f"{unknown_name('sweep', source, SWEEPS)} Nor is it a file.")
+    values = merge({"title": path.stem}, _with_includes(path), overrides)
+    if isinstance(axes := values.get("axes"), dict):
+        values["axes"] = flatten(axes)  # TOML reads an unquoted attack.scale as a table.
+    return validate(SweepFile, values)
+
+
+def _with_includes(path: Path, includers: tuple[Path, ...] = ()) -> Tree:
+    """`include` names a file beside this one to build on."""
+    if path.resolve() in includers:
+        raise SettingsError(f"{path} includes itself.")
     values = read_toml(path)
-    included = read_toml(path.parent / str(values.pop("include"))) if "include" in values else {}
-    return validate(SweepFile, merge({"title": path.stem}, included, values, overrides))
+    if "include" not in values:
+        return values
+    included = _with_includes(path.parent / str(values.pop("include")), (*includers, path.resolve()))
+    return merge(included, values)
 
 
 def label(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def expand(sweep: SweepFile, overrides: Tree, only: Sequence[str] = ()) -> list[Run]:
-    """`only` narrows the axes that have such labels."""
-    if not 0 < math.prod(map(len, (sweep.seeds, *sweep.axes.values()))) <= MAX_RUNS:
-        raise SettingsError(f"A sweep has 1 to {MAX_RUNS} runs, and no axis is empty.")
-    labels = [list(map(label, values)) for values in sweep.axes.values()]
-    _check_names("label", only, itertools.chain(*labels))
-    _check_names("cell in [paper]", sweep.paper, map(LABEL_JOINER.join, itertools.product(*labels)))
-    start, preset = read_layers(sweep.preset), preset_of(sweep.preset)
-    base = merge(start, {"launcher": "inline"}, _for_preset(sweep.settings, preset))
-    axes = []
-    for axis, values in sweep.axes.items():
-        chosen = [value for value in values if label(value) in only] or values
-        axes.append({label(value): _layer(sweep, axis, value, preset) for value in chosen})
-    _check_no_clash(overrides, axes)
-    runs = []
-    cells = list(itertools.product(*(axis.items() for axis in axes)))
-    for seed, cell in itertools.product(dict.fromkeys(sweep.seeds), cells):
-        names, layers = tuple(name for name, _ in cell), [layer for _, layer in cell]
-        try:
-            runs.append(Run(names, validate(Experiment, merge(base, *layers, overrides, {"seed": seed}))))
-        except SettingsError as error:
-            raise SettingsError(f"In the run {LABEL_JOINER.join(names)!r}: {error}") from error
-    return runs
+class Grid:
+    """The settings of each cell: the preset's, the file's, each axis's in turn, and then `overrides`."""
+
+    def __init__(self, sweep: SweepFile, overrides: Tree) -> None:
+        if not 0 < math.prod(map(len, (sweep.seeds, *sweep.axes.values()))) <= MAX_RUNS:
+            raise SettingsError(f"A sweep has 1 to {MAX_RUNS} runs, and no axis is empty.")
+        start, preset = read_layers(sweep.preset), preset_of(sweep.preset)
+        shared = _for_preset(sweep.settings, preset)
+        self._sweep, self._overrides, self._base = sweep, overrides, merge(start, {"launcher": "inline"}, shared)
+        self.axes = [
+            {label(value): _layer(sweep, axis, value, preset) for value in values}
+            for axis, values in sweep.axes.items()
+        ]
+        _check_names("cell in [paper]", sweep.paper, map(LABEL_JOINER.join, itertools.product(*self.axes)))
+        if any("seed" in layer for layer in itertools.chain([shared, overrides], *map(dict.values, self.axes))):
+            raise SettingsError("A sweep's seeds come from `seeds` in its file, or from --seed.")
+
+    def runs(self, only: Sequence[str] = ()) -> list[Run]:
+        """`only` narrows the axes that have such labels."""
+        _check_names("label", only, itertools.chain(*self.axes))
+        chosen = [{name: layer for name, layer in axis.items() if name in only} or axis for axis in self.axes]
+        _check_no_clash(self._overrides, chosen)
+        return [
+            self.run(cell, seed) for seed in dict.fromkeys(self._sweep.seeds) for cell in itertools.product(*chosen)
+        ]
+
+    def run(self, labels: tuple[str, ...], seed: int) -> Run:
+        with naming_the_run(labels):
+            if len(labels) != len(self.axes) or not all(map(dict.__contains__, self.axes, labels)):
+                raise SettingsError("The sweep has no such cell.")
+            layers = [axis[name] for axis, name in zip(self.axes, labels, strict=True)]
+            settings = merge(self._base, *layers, self._overrides, {"seed": seed})
+            for axis, name, layer in zip(self._sweep.axes, labels, layers, strict=True):
+                if name not in self._sweep.variants and merge(settings, layer) != settings:
+                    raise SettingsError(f"{axis} would not be {name}, as --set or a later axis changes it.")
+            return Run(labels, validate(Experiment, settings))
+
+
+@contextmanager
+def naming_the_run(labels: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except SettingsError as error:
+        raise SettingsError(f"In the run {LABEL_JOINER.join(labels)!r}: {error}") from error
 
 
 def _check_names(kind: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -115,10 +148,8 @@ def _check_no_clash(overrides: Tree, axes: Sequence[Mapping[str, Tree]]) -> None
         return {key.removesuffix(".name") for key in flatten(tree)}
 
     varied = {key for axis in axes if len(axis) > 1 for layer in axis.values() for key in keys(layer)}
-    if "seed" in varied | keys(overrides):
-        raise SettingsError("A sweep's seeds come from `seeds` in its file, or from --seed.")
     if clashes := varied & keys(overrides):
-        raise SettingsError(f"The sweep varies {min(clashes)}, so --set cannot fix it. Narrow the axis with --only.")
+        raise SettingsError(f"The sweep varies {min(clashes)}, so --set cannot fix it. To run a part, use --only.")
 
 
 def _layer(sweep: SweepFile, axis: str, value: Any, preset: str) -> Tree:

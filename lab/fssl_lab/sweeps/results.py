@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from fssl_common.errors import RunFolderError, SettingsError
 from fssl_common.files import write_atomically
-from fssl_common.settings import flatten, validate
+from fssl_common.settings import Tree, flatten, validate
 from fssl_common.wire.chunks import sha256
 from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
 from fssl_lab.experiment import Experiment
@@ -29,6 +29,16 @@ class Result(BaseModel):
     hardware: dict[str, Any]
     curves: dict[str, list[float | None]]
     """By round, from 0."""
+
+    def key(self) -> str:
+        """Never stored: a later release knows more settings, and derives another."""
+        return key_of(validate(Experiment, self.settings), self.files)
+
+
+def data_read(settings: Tree, files: Mapping[str, str]) -> dict[str, str | None]:
+    """The fingerprint of what each data set's name or path stood for. A download has none."""
+    names = flatten(settings)
+    return {names[key]: files.get(key) for key in DATA_KEYS if names.get(key)}
 
 
 def key_of(experiment: Experiment, files: dict[str, str]) -> str:
@@ -76,11 +86,9 @@ class Results:
         for path in sorted(folder.glob("[!.]*.json")):
             result = read_result(path)
             try:
-                experiment = validate(Experiment, result.settings)
+                self._by_key[result.key()] = result
             except SettingsError as error:
                 raise RunFolderError(f"{path} was edited, or written by a later release. {error}") from error
-            # Not by the file's name: a later release knows more settings, and derives another key.
-            self._by_key[key_of(experiment, result.files)] = result
 
     def get(self, work: Work) -> Result | None:
         return self._by_key.get(work.key)

@@ -5,18 +5,16 @@ from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
-from fssl_common.errors import unknown_name
+from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.files import write_atomically
 from fssl_common.plan import DATA_SET_NAMES
 from fssl_common.settings import Tree
 from fssl_common.tables import percent
-from fssl_common.wire.chunks import sha256
 from fssl_lab.display import Display
-from fssl_lab.experiment import read_layers
-from fssl_lab.inputs import data_fingerprint
-from fssl_lab.sweeps.grid import SweepFile, expand, label
+from fssl_lab.inputs import DATA_KEYS, data_fingerprint, fingerprints
+from fssl_lab.sweeps.grid import Grid, SweepFile, naming_the_run
 from fssl_lab.sweeps.local import Endings
-from fssl_lab.sweeps.results import Results, Work, plan_work
+from fssl_lab.sweeps.results import Results, Work, data_read, key_of, plan_work
 from fssl_lab.sweeps.table import SWEEP_SUFFIX, Entry, SweepState
 from fssl_server.store import exclusive
 
@@ -27,12 +25,12 @@ class Sweep:
     ) -> None:
         if strangers := copies.keys() - set(DATA_SET_NAMES):
             raise unknown_name("data set", min(strangers), DATA_SET_NAMES)
-        runs = expand(file, overrides, only)
-        for run in runs:
-            run.experiment.check_parts()
-        self._file, self._results, of_data = file, Results(results), cache(data_fingerprint)
-        self._runs = [(run, plan_work(run.experiment, copies, of_data)) for run in runs]
-        self._recipe = sha256(repr([file.model_dump(exclude={"seeds"}), read_layers(file.preset), overrides]).encode())
+        self._file, self._grid, self._results = file, Grid(file, overrides), Results(results)
+        self._runs, of_data = [], cache(data_fingerprint)
+        for run in self._grid.runs(only):
+            with naming_the_run(run.labels):
+                run.experiment.check_parts()
+                self._runs.append((run, plan_work(run.experiment, copies, of_data)))
         self.failures: dict[str, str] = {}
 
     def todo(self) -> list[Work]:
@@ -51,18 +49,16 @@ class Sweep:
             for run, work in self._runs
         ]
         described = file.model_dump(include={"title", "preset", "metrics", "paper"})
-        return SweepState(**described, recipe=self._recipe, axes=list(file.axes), entries=entries)
+        return SweepState(**described, axes=list(file.axes), entries=entries)
 
     def run(self, name: str, out: Path, execute: Callable[[Sequence[Work], Path], Endings], display: Display) -> None:
         """A failed run does not stop the others, and is tried again by the same command."""
-
-        def save() -> None:
-            self._save(out / f"{name}{SWEEP_SUFFIX}")
-
+        table = out / f"{name}{SWEEP_SUFFIX}"
         out.mkdir(parents=True, exist_ok=True)
         names, todo = {work.key: run.name for run, work in self._runs}, self.todo()
         with exclusive(out / f".{name}.lock", f"This sweep is already running in {out}."):
-            save()
+            earlier = self._earlier_pieces(table, display)
+            self._save(table, earlier)
             display.say(f"{len(names)} runs, of which {len(names) - len(todo)} are done. Folders: {out / 'runs'}")
             if not todo:
                 return
@@ -76,17 +72,38 @@ class Sweep:
                     else:
                         summary = self._results.collect(work, out / "runs" / work.key).summary
                         outcome = f"accuracy {percent(summary['accuracy'])}, attack success {percent(summary['asr'])}"
-                    save()
+                    self._save(table, earlier)
                     display.say(f"{names[work.key]}: {outcome}")
                     advance(done)
 
-    def _save(self, path: Path) -> None:
-        """Keeps what earlier calls found for other labels and seeds, so that a table can be run in pieces."""
-        state, earlier = self.state(), []
-        with suppress(OSError, ValueError):
-            saved = SweepState.model_validate_json(path.read_bytes())
-            earlier = [entry for entry in saved.entries if entry.result and saved.recipe == state.recipe]
-        places = [{label(value): place for place, value in enumerate(axis)} for axis in self._file.axes.values()]
-        by_place = {(e.seed, *map(dict.get, places, e.labels)): e for e in (*earlier, *state.entries)}
-        state.entries = [by_place[place] for place in sorted(by_place)]
-        write_atomically(path, state.model_dump_json().encode())
+    def _earlier_pieces(self, table: Path, display: Display) -> list[Entry]:
+        """What earlier calls found for other labels and seeds, where it fits into one table with this call's runs."""
+        try:
+            entries = SweepState.model_validate_json(table.read_bytes()).entries
+        except (OSError, ValueError):
+            return []
+        ours = {(run.labels, run.experiment.seed) for run, _ in self._runs}
+        read: dict[str, str | None] = {}
+        for _, work in self._runs:
+            read |= data_read(work.experiment.model_dump(), work.files)
+        others = [entry for entry in entries if entry.result and (entry.labels, entry.seed) not in ours]
+        fitting = [entry for entry in others if self._fits(entry, read)]
+        if dropped := len(others) - len(fitting):
+            display.say(f"{dropped} earlier runs have other settings or data, and leave the table. Their results stay.")
+        return fitting
+
+    def _fits(self, entry: Entry, read: Mapping[str, str | None]) -> bool:
+        """A data set that this call does not read may have come from any copy."""
+        with suppress(SettingsError, OSError):
+            cell, result = self._grid.run(entry.labels, entry.seed).experiment, entry.result
+            files = {key: mark for key, mark in fingerprints(cell, lambda _: "").items() if key not in DATA_KEYS}
+            if result and key_of(cell, result.files | files) == result.key():
+                then = data_read(result.settings, result.files)
+                return all(read.get(name, mark) == mark for name, mark in then.items())
+        return False
+
+    def _save(self, table: Path, earlier: Sequence[Entry]) -> None:
+        state = self.state()
+        places = [{name: place for place, name in enumerate(axis)} for axis in self._grid.axes]
+        state.entries = sorted([*earlier, *state.entries], key=lambda e: (e.seed, *map(dict.get, places, e.labels)))
+        write_atomically(table, state.model_dump_json().encode())

@@ -37,8 +37,6 @@ class Entry(BaseModel):
 class SweepState(BaseModel):
     title: str
     preset: str
-    recipe: str
-    """Equal for calls that differ only in the labels and seeds that they run."""
     axes: list[str]
     metrics: list[str]
     paper: dict[str, list[float]]
@@ -85,7 +83,7 @@ def _figure(metric: str, results: list[Result]) -> str:
     is_count = metric == "rounds_to_learn"
     values = [r.summary[metric] * (1 if is_count else 100) for r in results if r.summary.get(metric) is not None]
     if not values:
-        return "never" if is_count else "-"
+        return "never" if is_count and any(r.summary.get("asr_new") is not None for r in results) else "-"
     spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
     # The mean of only those that got there would flatter.
     never = f", never in {len(results) - len(values)}" if is_count and len(values) < len(results) else ""
