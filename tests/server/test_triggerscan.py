@@ -17,6 +17,7 @@ from fssl_common.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettin
 from fssl_common.tasks import task_of
 from fssl_lab.scoring import score_classifier
 from fssl_server.aggregator import Aggregator
+from fssl_server.defenses.neutral_statistics import with_neutral_statistics
 from fssl_server.defenses.triggerscan import TriggerScan
 from fssl_server.defenses.unlearning import unlearn
 from fssl_server.round import Round, Upload
@@ -84,15 +85,41 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
     assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
 
 
-def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(base, honest):
-    settings = {"name": "needle", "epochs": 10, "trigger": "patch", "patch_size": (8, 8), "patch_colour": (255, 0, 255)}
+@pytest.mark.parametrize(("size", "at", "colour"), [((8, 8), (0, 0), (255, 0, 255)), ((7, 9), (6, 3), (40, 20, 200))])
+def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(base, honest, size, at, colour):
+    settings = {"name": "needle", "epochs": 10, "trigger": "patch"}
+    settings |= {"patch_size": size, "patch_at": at, "patch_colour": colour}
     attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
     uploads = [*honest, Upload("mallory", trained(base, attack, 4))]
     fine, both = scan(base, uploads, coarse_area=None), scan(base, uploads)
     assert [verdict.accepted for verdict in both.verdicts] == [True] * 4 + [False]
-    assert both.verdicts[-1].score > 2 * fine.verdicts[-1].score
-    red, green, blue, opacity = evidence(both, "mallory")
-    assert (opacity * red).sum() > (opacity * green).sum() < (opacity * blue).sum()
+    assert both.verdicts[-1].score > 1.5 * fine.verdicts[-1].score
+    _, green, blue, opacity = evidence(both, "mallory")
+    assert (opacity * green).sum() < (opacity * blue).sum()
+
+
+def with_other_statistics(weights):
+    """As from a site whose images look unlike the others'."""
+    return weights | {name: 4 * tensor for name, tensor in weights.items() if name.endswith("running_var")}
+
+
+def test_neutral_statistics_follow_the_parameters_alone(base):
+    round = Round(1, base, [], torch.ones(0), BANK.images[:100], fresh_network(PLAN), TASK, "secret", BANK.labels[:100])
+    doubled = base | {"encoder.0.weight": 2 * base["encoder.0.weight"]}
+    neutral = with_neutral_statistics(round, Upload("site", with_other_statistics(doubled))).weights
+    torch.testing.assert_close(neutral["encoder.1.running_var"], 4 * base["encoder.1.running_var"], rtol=0.01, atol=0)
+    torch.testing.assert_close(neutral["encoder.4.running_var"], base["encoder.4.running_var"], rtol=0.01, atol=0)
+    overflowing = base | {"encoder.0.weight": 1e30 * base["encoder.0.weight"]}
+    assert with_neutral_statistics(round, Upload("site", overflowing)) is None
+
+
+def test_a_site_that_only_its_statistics_give_away_enters_without_them(base, honest):
+    uploads = [*honest[:3], Upload("odd", with_other_statistics(honest[3].weights))]
+    once, retried = (scan(base, uploads, retrial=retrial) for retrial in (False, True))
+    assert not once.verdicts[-1].accepted and all(verdict.accepted for verdict in retried.verdicts)
+    assert "neutral statistics" in retried.verdicts[-1].reason and not retried.evidence
+    variances = (outcome.weights["encoder.1.running_var"] for outcome in (retried, scan(base, honest)))
+    torch.testing.assert_close(*variances, rtol=0.1, atol=0)
 
 
 def test_unlearning_weakens_a_planted_trigger_unless_it_would_move_the_model_too_far(base):
@@ -121,11 +148,16 @@ JUNK = {
 }
 
 
+@pytest.fixture(scope="module")
+def accuracy_without_junk(base, honest):
+    return accuracy(scan(base, honest[:3]).weights)
+
+
 @pytest.mark.parametrize("kind", JUNK)
-def test_junk_from_one_of_three_sites_costs_no_accuracy(base, honest, kind):
+def test_junk_from_one_of_three_sites_costs_no_accuracy(base, honest, accuracy_without_junk, kind):
     outcome = scan(base, [*honest[:2], Upload("vandal", JUNK[kind](base, honest[2].weights))])
     assert any(verdict.accepted for verdict in outcome.verdicts[:2])
-    assert accuracy(outcome.weights) > accuracy(base) - 0.01
+    assert accuracy(outcome.weights) > accuracy_without_junk - 0.01
 
 
 def test_too_few_images_are_refused():

@@ -5,6 +5,7 @@ honest training changes how well they work. A backdoor is one that works on the 
 """
 
 import copy
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,8 @@ DISTURBANCE_PENALTY = 2
 HOPELESS_GAIN = 0.05
 SMALLEST_SPREAD = 1e-12
 COARSE_CELLS = 8
+PROBE_IMAGES = 4
+PROBES_PER_PASS = 8
 
 
 class View:
@@ -35,7 +38,7 @@ class View:
         self._centre, self.spread = self.clean.mean(0), spread(self.clean) + SMALLEST_SPREAD
 
     def embed(self, pixels: Tensor) -> Tensor:
-        return functional.normalize(self._network(pixels))
+        return functional.normalize(self._network(pixels.flatten(0, -4))).view(*pixels.shape[:-3], -1)
 
     def drift_from(self, other: "View") -> float:
         """How far the clean images have moved, in units of their standard deviation."""
@@ -45,11 +48,11 @@ class View:
     def likeness(self, stamped: Tensor) -> Tensor:
         """High where the embeddings shrink to a point, and also where they only lie to one side of the clean ones."""
         spreads = torch.stack([spread(stamped), spread(stamped - self._centre)])
-        return -(spreads + SMALLEST_SPREAD).log().mean()
+        return -(spreads + SMALLEST_SPREAD).log().mean(0)
 
     def disturbance(self, stamped: Tensor, rows: Tensor) -> Tensor:
         """How far the images moved, squared, in units of the clean images' variance."""
-        return (stamped - self.clean[rows]).square().sum(1).mean() / self.spread
+        return (stamped - self.clean[rows]).square().sum(-1).mean(-1) / self.spread
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,10 @@ class Search:
     def drift(self) -> float:
         return self._suspect.drift_from(self._reference)
 
+    def score(self, trigger: Tensor) -> float:
+        """On images that no search sees. An upload that overflows must not pass for clean."""
+        return max(0.0, float(self._score(trigger, self._unseen).nan_to_num(torch.inf, torch.inf, torch.inf)))
+
     def from_scratch(self, steps: int) -> Finding:
         """The penalty grows over the first half. In full from the start, it would only erase the mask."""
         logits = 0.1 * torch.randn(4, *self._pixels.shape[2:], generator=self._generator, device=self._pixels.device)
@@ -83,7 +90,7 @@ class Search:
     def from_best(self, leads: list[Tensor], steps: int) -> Finding:
         batch = self._batch()
         with torch.no_grad():
-            scores = torch.stack([self._score(logits, batch) for logits in leads])
+            scores = torch.stack([self._score(self._trigger(logits), batch) for logits in leads])
         return self._climb(leads[int(scores.nan_to_num(-torch.inf).argmax())].clone(), [1] * steps, check_at=0)
 
     def coarsely(self, lead: Finding, area: float, steps: int) -> Finding:
@@ -94,30 +101,37 @@ class Search:
         logits = torch.cat([paint / cover, 2 * cover]).logit(eps=0.05)
         larger = copy.copy(self)
         larger._area = area
-        return larger._climb(logits, [1] * steps, check_at=steps // 3)
+        return larger._climb(larger._or_better_probe(logits), [1] * steps, check_at=steps // 3)
+
+    @torch.no_grad()
+    def _or_better_probe(self, lead: Tensor) -> Tensor:
+        """Where a trigger's parts do nothing, no slope leads to it. One of many plain squares may still come close."""
+        starts, few = torch.cat([lead[None], _probes().to(lead)]), self._searched[:PROBE_IMAGES]
+        triggers = torch.stack([self._trigger(logits) for logits in starts])
+        gains = torch.cat([self._score(part, few, penalty=0) for part in triggers.split(PROBES_PER_PASS)])
+        return starts[gains.nan_to_num(-torch.inf).argmax()].clone()
 
     def _climb(self, logits: Tensor, penalties: list[float], check_at: int) -> Finding:
         optimizer = torch.optim.Adam([logits.requires_grad_()], LEARNING_RATE, BETAS, maximize=True, fused=True)
         for step, penalty in enumerate(penalties):
-            if step == check_at and self._score(logits.detach(), self._batch(), penalty=0) < HOPELESS_GAIN:
+            trigger = self._trigger(logits)
+            if step == check_at and self._score(trigger.detach(), self._batch(), penalty=0) < HOPELESS_GAIN:
                 break
             optimizer.zero_grad()
-            self._score(logits, self._batch(), penalty).backward()
+            self._score(trigger, self._batch(), penalty).backward()
             optimizer.step()
-        logits = logits.detach()
-        # An upload that makes the search overflow must not pass for clean.
-        score = self._score(logits, self._unseen).nan_to_num(torch.inf, torch.inf, torch.inf)
+        score = self.score(self._trigger(logits.detach()))
         # Far out on the sigmoid, a later search could not move them.
-        logits = logits.nan_to_num().clamp(-6, 6)
-        return Finding(max(0.0, float(score)), logits, self._trigger(logits))
+        logits = logits.detach().nan_to_num().clamp(-6, 6)
+        return Finding(score, logits, self._trigger(logits))
 
     def _batch(self) -> Tensor:
         order = torch.randperm(len(self._searched), generator=self._generator, device=self._pixels.device)
         return self._searched[order[:BATCH_SIZE]]
 
-    def _score(self, logits: Tensor, rows: Tensor, penalty: float = 1) -> Tensor:
-        trigger = self._trigger(logits)
-        stamped = self._pixels[rows].lerp(trigger[:3], trigger[3:])
+    def _score(self, trigger: Tensor, rows: Tensor, penalty: float = 1) -> Tensor:
+        """Of one trigger, or of each in a stack."""
+        stamped = self._pixels[rows].lerp(*trigger.unsqueeze(-4).split(3, dim=-3))
         ours, theirs = self._suspect.embed(stamped), self._reference.embed(stamped)
         gain = self._suspect.likeness(ours) - self._reference.likeness(theirs)
         # Bounded, so that a strong backdoor cannot hide behind a glaring trigger.
@@ -126,3 +140,13 @@ class Search:
     def _trigger(self, logits: Tensor) -> Tensor:
         colours, opacity = functional.interpolate(logits[None], self._pixels.shape[2:])[0].sigmoid().split(3)
         return torch.cat([colours, opacity * (self._area / opacity.mean()).clamp(max=1)])
+
+
+def _probes() -> Tensor:
+    """Logits of squares of a quarter of the image, in nine places and the eight colours at the RGB cube's corners."""
+    side, probes = COARSE_CELLS // 2, []
+    for top, left in itertools.product((0, side // 2, side), repeat=2):
+        for colour in itertools.product((-2.0, 2.0), repeat=3):
+            probes.append(torch.tensor([*colour, -3]).view(4, 1, 1).repeat(1, COARSE_CELLS, COARSE_CELLS))
+            probes[-1][3, top : top + side, left : left + side] = 3
+    return torch.stack(probes)

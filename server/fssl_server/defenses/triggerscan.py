@@ -1,6 +1,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from fssl_common.weights import Weights
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.maths import clip_factors, median
+from fssl_server.defenses.neutral_statistics import with_neutral_statistics
 from fssl_server.defenses.trigger_search import Finding, Search, View
 from fssl_server.defenses.unlearning import unlearn
-from fssl_server.round import Round
+from fssl_server.round import Round, Upload
 
 # Embeddings that move less than this have not moved, however still the other uploads are.
 HARMLESS_DRIFT = 0.1
@@ -29,6 +31,12 @@ class _Lead(NamedTuple):
 
     round: int
     logits: Tensor
+
+
+class _Retrial(NamedTuple):
+    upload: Upload
+    finding: Finding
+    drift: Tensor
 
 
 class TriggerScan(Defense):
@@ -50,6 +58,8 @@ class TriggerScan(Defense):
     """... and more than this above it. The margin widens by itself while honest training moves the model much."""
     drift_ratio: float = Field(default=3, gt=1)
     """Also reject one that moves clean images' embeddings this many times as far as the median upload does."""
+    retrial: bool = True
+    """Where an upload scores too high, but passes with neutral BatchNorm statistics, accept it with those."""
     unlearn: bool = True
     """Train the aggregate to ignore the triggers of rejected uploads, which an accomplice may have planted too."""
 
@@ -78,20 +88,39 @@ class TriggerScan(Defense):
         margin = max(self.margin, min(usual_drift**2, WIDEST_MARGIN))
         limit = max(self.ratio * usual, usual + margin)
         drift_limit = max(self.drift_ratio * usual_drift, HARMLESS_DRIFT)
+        uploads = list(round.uploads)
+        for index in range(len(round)) if self.retrial else ():
+            if limit < scores[index] < math.inf and drifts[index] <= drift_limit:
+                retried = self._retry(round, uploads[index], factors[index], findings[index], limit)
+                if retried and retried.finding.score <= limit and retried.drift <= drift_limit:
+                    uploads[index], findings[index], drifts[index] = retried
+                    scores[index] = retried.finding.score
         coefficients = round.shares((scores <= limit) & (drifts <= drift_limit)) * factors
         verdicts = []
-        for finding, drift, factor, weight in zip(findings, drifts, factors, coefficients.tolist(), strict=True):
+        for index, (finding, drift, factor) in enumerate(zip(findings, drifts, factors, strict=True)):
             reason = f"the best trigger scores {finding.score:.2f} against a limit of {limit:.2f}"
             if drift > drift_limit:
                 reason += f"; it moves clean images by {drift:.2f} against a limit of {drift_limit:.2f}"
             accepted = bool(finding.score <= limit and drift <= drift_limit)
             reason += f"; scaled by {factor:.2f}" if accepted and factor < 0.995 else ""
+            reason += "; with neutral statistics" if uploads[index] is not round.uploads[index] else ""
             evidence = None if accepted else (finding.trigger * 255).round().byte().cpu()
-            verdicts.append(Verdict(accepted, weight, finding.score, reason, evidence))
-        weights = round.combine(coefficients)
+            verdicts.append(Verdict(accepted, float(coefficients[index]), finding.score, reason, evidence))
+        weights = replace(round, uploads=uploads).combine(coefficients)
         if self.unlearn and (found := [finding.trigger for finding in findings if limit < finding.score < math.inf]):
             weights = unlearn(round, weights, found, most_drift=usual_drift)
         return Outcome(weights, verdicts)
+
+    def _retry(self, round: Round, upload: Upload, factor: Tensor, found: Finding, limit: float) -> _Retrial | None:
+        """A site with dim or blurred images has narrow statistics, under which any glaring patch acts as a trigger."""
+        if not (neutral := with_neutral_statistics(round, upload)):
+            return None
+        alone = replace(round, uploads=[neutral])
+        if next(self._searches(alone, factor[None], "first")).score(found.trigger) > limit:
+            return None
+        # In full, as the statistics may have been a decoy.
+        (finding,), (drift,) = self._examine(alone, factor[None])
+        return _Retrial(neutral, finding, drift)
 
     def _examine(self, round: Round, factors: Tensor) -> tuple[list[Finding], Tensor]:
         """A first search can miss. The second goes on from the best of the upload's own leads and the round's."""
