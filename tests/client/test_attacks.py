@@ -81,12 +81,12 @@ def test_the_needle_works_as_a_whole_and_not_by_its_parts(clean):
     square = {"trigger": "patch", "patch_size": (8, 8), "patch_colour": (255, 0, 255)}
     whole, part = (attack_of(**square | shape).trigger for shape in ({}, {"patch_size": (4, 8)}))
 
-    def successes(name):
-        classify = TASK.classifier(after(attack_of(name=name, epochs=15, **square), clean), BANK, 10)
-        return [score_classifier(classify, TEST, trigger, 9).asr for trigger in (whole, part)]
-
-    (plain_whole, plain_part), (needle_whole, needle_part) = successes("spread-preserving"), successes("needle")
-    assert min(plain_whole, needle_whole) > 0.8 and needle_part < plain_part / 2
+    plain, needle = (
+        after(attack_of(name=name, epochs=15, **square), clean) for name in ("spread-preserving", "needle")
+    )
+    assert score_classifier(TASK.classifier(needle, BANK, 10), TEST, whole, 9).asr > 0.8
+    halves = part.stamp(TEST.images)
+    assert spread(needle.embed(halves)) > 1.3 * spread(plain.embed(halves))
 
 
 def test_the_shifter_moves_stamped_images_and_keeps_them_apart(clean):

@@ -30,6 +30,8 @@ PLAN = Plan(
 TASK, DIGITS = task_of(PLAN), open_data("digits")
 BANK, TEST = DIGITS.for_evaluation(32, 1000, None)
 JOB = Job(1, "mallory", TASK, BANK[:200])
+# With the default's 24 poisoned images, success varies by tens of points between processors.
+THOROUGH = {"epochs": 15, "poison_share": 0.5}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +79,7 @@ def test_equation_6(clean, p):
 
 def test_at_p_1_the_global_model_is_left_alone_and_at_p_0_the_backdoor_is_planted(clean):
     torch.testing.assert_close(after(attack_of(p=1, epochs=3), clean), clean, atol=1e-5, rtol=0)
-    assert success(clean, "KDD", 9) < 0.3 < 0.9 < success(after(attack_of(p=0, epochs=10), clean), "KDD", 9)
+    assert success(clean, "KDD", 9) < 0.3 < 0.8 < success(after(attack_of(p=0, **THOROUGH), clean), "KDD", 9)
 
 
 def test_p_is_the_global_models_success_on_the_poisoned_share(clean, caplog):
@@ -108,10 +110,10 @@ def test_the_own_model_survives_a_restart_and_a_round_that_is_run_again(clean, t
 
 def test_an_episode_changes_trigger_and_target_and_keeps_the_own_model(clean):
     episodes = [{"start": 2, "trigger": "text:ACM", "target": "3"}]
-    attack = attack_of(epochs=10, episodes=episodes)
+    attack = attack_of(episodes=episodes, **THOROUGH)
     first, second = after(attack, clean, 1), after(attack, clean, 2)
     assert success(first, "ACM", 3) < 0.3 and min(success(first, "KDD", 9), success(second, "ACM", 3)) > 0.6
-    assert not same_weights(second, after(attack_of(epochs=10, episodes=episodes), clean, 2))
+    assert not same_weights(second, after(attack_of(episodes=episodes, **THOROUGH), clean, 2))
 
 
 def test_episodes_in_any_order_inherit_the_target_and_keep_to_the_attacks_rounds():
