@@ -112,7 +112,7 @@ class TriggerScan(Defense):
         return Outcome(weights, verdicts)
 
     def _retry(self, round: Round, upload: Upload, factor: Tensor, found: Finding, limit: float) -> _Retrial | None:
-        """A site with dim or blurred images has narrow statistics, under which any glaring patch acts as a trigger."""
+        """Under the statistics of a site with pale or blurred images, a glaring patch can act as a trigger."""
         if not (neutral := with_neutral_statistics(round, upload)):
             return None
         alone = replace(round, uploads=[neutral])
