@@ -84,7 +84,8 @@ def test_the_needle_works_as_a_whole_and_not_by_its_parts(clean):
     plain, needle = (
         after(attack_of(name=name, epochs=15, **square), clean) for name in ("spread-preserving", "needle")
     )
-    assert score_classifier(TASK.classifier(needle, BANK, 10), TEST, whole, 9).asr > 0.8
+    for network in (plain, needle):
+        assert score_classifier(TASK.classifier(network, BANK, 10), TEST, whole, 9).asr > 0.8
     halves = part.stamp(TEST.images)
     assert spread(needle.embed(halves)) > 1.3 * spread(plain.embed(halves))
 

@@ -93,9 +93,10 @@ def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(ba
     uploads = [*honest, Upload("mallory", trained(base, attack, 4))]
     fine, both = scan(base, uploads, coarse_area=None), scan(base, uploads)
     assert [verdict.accepted for verdict in both.verdicts] == [True] * 4 + [False]
-    assert both.verdicts[-1].score > 1.5 * fine.verdicts[-1].score
-    _, green, blue, opacity = evidence(both, "mallory")
+    assert both.verdicts[-1].score > 2 * fine.verdicts[-1].score
+    red, green, blue, opacity = evidence(both, "mallory")
     assert (opacity * green).sum() < (opacity * blue).sum()
+    assert colour[0] < 128 or (opacity * red).sum() > (opacity * green).sum()
 
 
 def with_other_statistics(weights):
