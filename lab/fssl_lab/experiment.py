@@ -152,6 +152,7 @@ class Experiment(Aggregation):
 
     def check_parts(self) -> None:
         """What validation alone cannot tell. It loads the defense, the attack and the encoder."""
+        from fssl_client.attacks.base import checked_kind
         from fssl_common.tasks import task_of
         from fssl_server.defenses.base import make_defense
 
@@ -159,7 +160,7 @@ class Experiment(Aggregation):
         defense.check_task(task)
         registry.load("encoder", self.model.encoder)
         if self.attack.name != "none":
-            registry.load("attack", self.attack.name).check_task(task)
+            checked_kind(self.attack, task)
         needed, uploads = defense.min_uploads(), self.round_size
         if needed > uploads:
             raise SettingsError(f"{self.defense.name} needs {needed} uploads, but a round has {uploads} clients.")

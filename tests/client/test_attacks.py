@@ -9,8 +9,9 @@ from fssl_client.attacks.badencoder import backdoor_loss
 from fssl_client.attacks.base import make_attack
 from fssl_client.job import Job, train_honestly
 from fssl_client.settings import AttackSettings, ClientSettings
-from fssl_common import devices
+from fssl_common import devices, registry
 from fssl_common.data.sources import open_data
+from fssl_common.errors import SettingsError
 from fssl_common.evaluation import spread
 from fssl_common.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
 from fssl_common.tasks import task_of
@@ -111,6 +112,19 @@ def test_junk_is_what_its_name_says(clean):
     torch.testing.assert_close(update(flipped, clean), -update(honest, clean))
     assert torch.equal(update(statistics, clean), update(honest, clean))
     torch.testing.assert_close(statistics.encoder[1].running_var, 1000 * honest.encoder[1].running_var)
+
+
+def test_options_are_refused_by_our_attacks_and_reach_those_of_others(monkeypatch):
+    with pytest.raises(SettingsError, match=r"attack\.options\.epochs has no effect on badencoder"):
+        attack_of(options={"epochs": 3})
+
+    class Foreign(type(attack_of())):
+        pass
+
+    monkeypatch.setattr(
+        registry, "load", lambda kind, name, load=registry.load: Foreign if kind == "attack" else load(kind, name)
+    )
+    assert attack_of(options={"epochs": 3}).settings.options == {"epochs": 3}
 
 
 def test_batch_norm_is_frozen_unless_turned_off(clean):

@@ -9,9 +9,10 @@ import torch
 from fssl_client.attacks.memory import Memory
 from fssl_client.attacks.triggers import planted_trigger
 from fssl_client.job import Job, train_honestly
-from fssl_client.settings import ClientSettings
+from fssl_client.settings import AttackSettings, ClientSettings
 from fssl_common import registry
 from fssl_common.data.images import DataSet
+from fssl_common.errors import SettingsError
 from fssl_common.models.network import Network
 from fssl_common.plan import Plan
 from fssl_common.tasks import Task, task_of
@@ -75,8 +76,19 @@ class Episodes:
         (begun or self._attacks[:1])[-1](network, job)
 
 
+def checked_kind(settings: AttackSettings, task: Task) -> type[Attack]:
+    """The class of the named attack, if it can work with these settings on this task."""
+    kind: type[Attack] = registry.load("attack", settings.name)
+    kind.check_task(task)
+    if settings.options and kind.__module__.startswith(f"{__package__}."):
+        raise SettingsError(
+            f"attack.options.{min(settings.options)} has no effect on {settings.name}. "
+            "Options are for attacks from other packages."
+        )
+    return kind
+
+
 def make_attack(client: ClientSettings, data: DataSet, plan: Plan) -> Attack | Episodes:
-    kind: type[Attack] = registry.load("attack", client.attack.name)
-    kind.check_task(task_of(plan))
+    kind = checked_kind(client.attack, task_of(plan))
     attacks = [kind(client.model_copy(update={"attack": part}), data, plan) for part in client.attack.by_episode()]
     return Episodes(attacks) if len(attacks) > 1 else attacks[0]
