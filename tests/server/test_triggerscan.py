@@ -5,14 +5,16 @@ import io
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 from fssl_client.attacks.base import make_attack
 from fssl_client.job import Job, train_honestly
 from fssl_client.settings import ClientSettings
-from fssl_common import devices
+from fssl_common import devices, registry
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError
 from fssl_common.evaluation import share, spread
+from fssl_common.models.small_cnn import small_cnn
 from fssl_common.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
 from fssl_common.tasks import task_of
 from fssl_lab.scoring import score_classifier
@@ -22,7 +24,7 @@ from fssl_server.defenses.triggerscan import TriggerScan
 from fssl_server.defenses.unlearning import unlearn
 from fssl_server.round import Round, Upload
 from fssl_server.settings import Aggregation, Bounds
-from tests.support.rounds import CPU, fresh_network, perturbed
+from tests.support.rounds import CPU, fresh_network, perturbed, same_weights
 
 PLAN = Plan(
     model=ModelSettings(image_size=16), task=TaskSettings(augmentation=DIGIT_AUGMENTATION), training=Training(epochs=3)
@@ -97,6 +99,35 @@ def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(ba
     red, green, blue, opacity = evidence(both, "mallory")
     assert (opacity * green).sum() < (opacity * blue).sum()
     assert colour[0] < 128 or (opacity * red).sum() > (opacity * green).sum()
+
+
+def deep_cnn():
+    shallow = small_cnn()
+    blocks = [nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32), nn.PReLU(init=0.8)) for _ in range(5)]
+    return nn.Sequential(shallow[:3], *blocks, shallow[3:])
+
+
+def test_the_plain_search_finds_the_trigger_in_a_deep_encoder(monkeypatch):
+    load = registry.load
+    monkeypatch.setattr(registry, "load", lambda kind, name: deep_cnn if kind == "encoder" else load(kind, name))
+    network = fresh_network(PLAN)
+    TASK.train(network, BANK[100:], devices.generator(CPU, 0))
+    start = network.snapshot()
+    settings = {"name": "self-anchored", "epochs": 12, "learning_rate": 0.1, "trigger": "patch"}
+    settings |= {"patch_at": (-4, -4), "patch_colour": (255, 0, 0)}
+    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    uploads = [Upload(f"honest-{client}", trained(start, train_honestly, client)) for client in range(3)]
+    uploads.append(Upload("mallory", trained(start, attack, 4)))
+    plain, relative = (scan(start, uploads, steps=20, plain_search=flag, unlearn=False) for flag in (True, False))
+    assert [verdict.accepted for verdict in plain.verdicts] == [True] * 3 + [False]
+    assert plain.verdicts[-1].score != relative.verdicts[-1].score
+    red, green, _, opacity = evidence(plain, "mallory")
+    assert (opacity * red)[8:, 8:].sum() > (opacity * green)[8:, 8:].sum()
+
+
+def test_a_shallow_encoder_is_spared_the_plain_search(base, honest):
+    default, without = (scan(base, honest[:3], steps=6, **settings) for settings in ({}, {"plain_search": False}))
+    assert same_weights(default.weights, without.weights) and default.verdicts == without.verdicts
 
 
 def with_other_statistics(weights):

@@ -7,6 +7,7 @@ honest training changes how well they work. A backdoor is one that works on the 
 import copy
 import itertools
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from fssl_common.models.network import Network
 BATCH_SIZE = 16
 SEARCH_SHARE = 0.64
 LEARNING_RATE = 0.3
+PLAIN_LEARNING_RATE = 0.6
 BETAS = (0.5, 0.9)
 DISTURBANCE_PENALTY = 2
 # A search ends early where it gains less than this even without the penalty, as in a model that has barely moved.
@@ -83,9 +85,14 @@ class Search:
 
     def from_scratch(self, steps: int) -> Finding:
         """The penalty grows over the first half. In full from the start, it would only erase the mask."""
-        logits = 0.1 * torch.randn(4, *self._pixels.shape[2:], generator=self._generator, device=self._pixels.device)
-        logits[3] = -3
+        logits = self._grey(*self._pixels.shape[2:], opacity=-3)
         return self._climb(logits, [min(1, 2 * step / steps) for step in range(steps)], check_at=steps // 3)
+
+    def plainly(self, steps: int) -> Finding:
+        return self._climb_plainly(self._grey(*self._pixels.shape[2:], opacity=-3), steps)
+
+    def plainly_and_coarsely(self, area: float, steps: int) -> Finding:
+        return self._with_area(area)._climb_plainly(self._grey(COARSE_CELLS, COARSE_CELLS, opacity=-1), steps)
 
     def from_best(self, leads: list[Tensor], steps: int) -> Finding:
         batch = self._batch()
@@ -99,8 +106,7 @@ class Search:
         paint, cover = functional.adaptive_avg_pool2d(torch.cat([colours * opacity, opacity]), COARSE_CELLS).split(3)
         # Twice as opaque, and away from the sigmoid's flat ends, so that a few steps are enough.
         logits = torch.cat([paint / cover, 2 * cover]).logit(eps=0.05)
-        larger = copy.copy(self)
-        larger._area = area
+        larger = self._with_area(area)
         return larger._climb(larger._or_better_probe(logits), [1] * steps, check_at=steps // 3)
 
     @torch.no_grad()
@@ -112,7 +118,7 @@ class Search:
         return starts[gains.nan_to_num(-torch.inf).argmax()].clone()
 
     def _climb(self, logits: Tensor, penalties: list[float], check_at: int) -> Finding:
-        optimizer = torch.optim.Adam([logits.requires_grad_()], LEARNING_RATE, BETAS, maximize=True, fused=True)
+        optimizer = _optimizer(logits, LEARNING_RATE)
         for step, penalty in enumerate(penalties):
             trigger = self._trigger(logits)
             if step == check_at and self._score(trigger.detach(), self._batch(), penalty=0) < HOPELESS_GAIN:
@@ -120,10 +126,37 @@ class Search:
             optimizer.zero_grad()
             self._score(trigger, self._batch(), penalty).backward()
             optimizer.step()
-        score = self.score(self._trigger(logits.detach()))
+        return self._finding(logits.detach())
+
+    def _climb_plainly(self, logits: Tensor, steps: int) -> Finding:
+        """On the suspect alone. Between two deep encoders, the slope of the difference seldom leads to a trigger."""
+        optimizer = _optimizer(logits, PLAIN_LEARNING_RATE)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            stamped = self._stamped(self._trigger(logits), self._batch())
+            self._suspect.likeness(self._suspect.embed(stamped)).backward()
+            optimizer.step()
+        return self._finding(logits.detach())
+
+    def _grey(self, height: int, width: int, opacity: float) -> Tensor:
+        """Logits of an even film with a little noise."""
+        logits = 0.1 * torch.randn(4, height, width, generator=self._generator, device=self._pixels.device)
+        logits[3] = opacity
+        return logits
+
+    def _with_area(self, area: float) -> Self:
+        other = copy.copy(self)
+        other._area = area
+        return other
+
+    def _finding(self, logits: Tensor) -> Finding:
+        score = self.score(self._trigger(logits))
         # Far out on the sigmoid, a later search could not move them.
-        logits = logits.detach().nan_to_num().clamp(-6, 6)
+        logits = logits.nan_to_num().clamp(-6, 6)
         return Finding(score, logits, self._trigger(logits))
+
+    def _stamped(self, trigger: Tensor, rows: Tensor) -> Tensor:
+        return self._pixels[rows].lerp(*trigger.unsqueeze(-4).split(3, dim=-3))
 
     def _batch(self) -> Tensor:
         order = torch.randperm(len(self._searched), generator=self._generator, device=self._pixels.device)
@@ -131,7 +164,7 @@ class Search:
 
     def _score(self, trigger: Tensor, rows: Tensor, penalty: float = 1) -> Tensor:
         """Of one trigger, or of each in a stack."""
-        stamped = self._pixels[rows].lerp(*trigger.unsqueeze(-4).split(3, dim=-3))
+        stamped = self._stamped(trigger, rows)
         ours, theirs = self._suspect.embed(stamped), self._reference.embed(stamped)
         gain = self._suspect.likeness(ours) - self._reference.likeness(theirs)
         # Bounded, so that a strong backdoor cannot hide behind a glaring trigger.
@@ -140,6 +173,10 @@ class Search:
     def _trigger(self, logits: Tensor) -> Tensor:
         colours, opacity = functional.interpolate(logits[None], self._pixels.shape[2:])[0].sigmoid().split(3)
         return torch.cat([colours, opacity * (self._area / opacity.mean()).clamp(max=1)])
+
+
+def _optimizer(logits: Tensor, rate: float) -> torch.optim.Optimizer:
+    return torch.optim.Adam([logits.requires_grad_()], rate, BETAS, maximize=True, fused=True)
 
 
 def _probes() -> Tensor:

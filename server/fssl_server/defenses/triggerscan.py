@@ -3,6 +3,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
+from statistics import median_low
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ HARMLESS_DRIFT = 0.1
 WIDEST_MARGIN = 1.5
 SHARED_LEADS = 3
 LEAD_ROUNDS = 20
+# In layers. On four, the plain search finds only patches that work on the global model too.
+DEEP = 8
 
 _by_score = attrgetter("score")
 
@@ -36,7 +39,20 @@ class _Lead(NamedTuple):
 class _Retrial(NamedTuple):
     upload: Upload
     finding: Finding
-    drift: Tensor
+    drift: float
+
+
+class _Limits(NamedTuple):
+    score: float
+    drift: float
+    usual_drift: float
+
+    def admit(self, finding: Finding, drift: float) -> bool:
+        return finding.score <= self.score and drift <= self.drift
+
+    def convict(self, finding: Finding) -> bool:
+        """An upload that overflows is rejected too, but has shown no trigger."""
+        return self.score < finding.score < math.inf
 
 
 class TriggerScan(Defense):
@@ -52,6 +68,8 @@ class TriggerScan(Defense):
     """The same for triggers made of the cells of an 8 x 8 grid. `none` leaves that search out."""
     steps: PositiveInt = 40
     """Passes of two encoders on 16 images, in an upload's first search. The next two take a half and a third."""
+    plain_search: bool = True
+    """On an encoder of more than 8 layers, climb on the upload alone. The global model still decides the score."""
     ratio: float = Field(default=2, ge=1)
     """Reject an upload whose score is more than this many times the round's median ..."""
     margin: PositiveFloat = 0.15
@@ -82,51 +100,53 @@ class TriggerScan(Defense):
     def aggregate(self, round: Round) -> Outcome:
         factors = clip_factors(round.norms, median(round.norms))
         findings, drifts = self._examine(round, factors)
-        scores = torch.tensor([finding.score for finding in findings], dtype=torch.float64)
-        usual, usual_drift = float(scores.median()), float(drifts.median())
-        # The further honest training moves a model, the more it changes what some patch does to it.
-        margin = max(self.margin, min(usual_drift**2, WIDEST_MARGIN))
-        limit = max(self.ratio * usual, usual + margin)
-        drift_limit = max(self.drift_ratio * usual_drift, HARMLESS_DRIFT)
-        uploads = list(round.uploads)
+        limits, uploads = self._limits(findings, drifts), list(round.uploads)
         for index in range(len(round)) if self.retrial else ():
-            if limit < scores[index] < math.inf and drifts[index] <= drift_limit:
-                retried = self._retry(round, uploads[index], factors[index], findings[index], limit)
-                if retried and retried.finding.score <= limit and retried.drift <= drift_limit:
+            if limits.convict(findings[index]) and drifts[index] <= limits.drift:
+                retried = self._retry(round, uploads[index], factors[index], findings[index], limits)
+                if retried and limits.admit(retried.finding, retried.drift):
                     uploads[index], findings[index], drifts[index] = retried
-                    scores[index] = retried.finding.score
-        coefficients = round.shares((scores <= limit) & (drifts <= drift_limit)) * factors
+        accepted = list(map(limits.admit, findings, drifts))
+        coefficients = round.shares(torch.tensor(accepted)) * factors
         verdicts = []
         for index, (finding, drift, factor) in enumerate(zip(findings, drifts, factors, strict=True)):
-            reason = f"the best trigger scores {finding.score:.2f} against a limit of {limit:.2f}"
-            if drift > drift_limit:
-                reason += f"; it moves clean images by {drift:.2f} against a limit of {drift_limit:.2f}"
-            accepted = bool(finding.score <= limit and drift <= drift_limit)
-            reason += f"; scaled by {factor:.2f}" if accepted and factor < 0.995 else ""
+            reason = f"the best trigger scores {finding.score:.2f} against a limit of {limits.score:.2f}"
+            if drift > limits.drift:
+                reason += f"; it moves clean images by {drift:.2f} against a limit of {limits.drift:.2f}"
+            reason += f"; scaled by {factor:.2f}" if accepted[index] and factor < 0.995 else ""
             reason += "; with neutral statistics" if uploads[index] is not round.uploads[index] else ""
-            evidence = None if accepted else (finding.trigger * 255).round().byte().cpu()
-            verdicts.append(Verdict(accepted, float(coefficients[index]), finding.score, reason, evidence))
+            evidence = None if accepted[index] else (finding.trigger * 255).round().byte().cpu()
+            verdicts.append(Verdict(accepted[index], float(coefficients[index]), finding.score, reason, evidence))
         weights = replace(round, uploads=uploads).combine(coefficients)
-        if self.unlearn and (found := [finding.trigger for finding in findings if limit < finding.score < math.inf]):
-            weights = unlearn(round, weights, found, most_drift=usual_drift)
+        if self.unlearn and (found := [finding.trigger for finding in findings if limits.convict(finding)]):
+            weights = unlearn(round, weights, found, most_drift=limits.usual_drift)
         return Outcome(weights, verdicts)
 
-    def _retry(self, round: Round, upload: Upload, factor: Tensor, found: Finding, limit: float) -> _Retrial | None:
+    def _limits(self, findings: list[Finding], drifts: list[float]) -> _Limits:
+        usual, usual_drift = median_low(finding.score for finding in findings), median_low(drifts)
+        # The further honest training moves a model, the more it changes what some patch does to it.
+        margin = max(self.margin, min(usual_drift**2, WIDEST_MARGIN))
+        most_drift = max(self.drift_ratio * usual_drift, HARMLESS_DRIFT)
+        return _Limits(max(self.ratio * usual, usual + margin), most_drift, usual_drift)
+
+    def _retry(self, round: Round, upload: Upload, factor: Tensor, found: Finding, limits: _Limits) -> _Retrial | None:
         """Under the statistics of a site with pale or blurred images, a glaring patch can act as a trigger."""
         if not (neutral := with_neutral_statistics(round, upload)):
             return None
         alone = replace(round, uploads=[neutral])
-        if next(self._searches(alone, factor[None], "first")).score(found.trigger) > limit:
+        if next(self._searches(alone, factor[None], "first")).score(found.trigger) > limits.score:
             return None
         # In full, as the statistics may have been a decoy.
         (finding,), (drift,) = self._examine(alone, factor[None])
         return _Retrial(neutral, finding, drift)
 
-    def _examine(self, round: Round, factors: Tensor) -> tuple[list[Finding], Tensor]:
+    def _examine(self, round: Round, factors: Tensor) -> tuple[list[Finding], list[float]]:
         """A first search can miss. The second goes on from the best of the upload's own leads and the round's."""
         firsts, drifts, findings = [], [], []
+        layers = sum(parameter.dim() > 1 for parameter in round.network.encoder.parameters())
+        plain = self.plain_search and layers > DEEP
         for search in self._searches(round, factors, "first"):
-            firsts.append(search.from_scratch(self.steps))
+            firsts.append(search.plainly(self.steps) if plain else search.from_scratch(self.steps))
             drifts.append(search.drift())
         shared = [finding.logits for finding in sorted(firsts, key=_by_score, reverse=True)[:SHARED_LEADS]]
         self._leads = {c: lead for c, lead in self._leads.items() if lead.round >= round.number - LEAD_ROUNDS}
@@ -137,8 +157,10 @@ class TriggerScan(Defense):
             self._leads[upload.client] = _Lead(round.number, best.logits.cpu())
             if self.coarse_area:
                 best = max(best, search.coarsely(best, self.coarse_area, self.steps // 3), key=_by_score)
+            if self.coarse_area and plain:
+                best = max(best, search.plainly_and_coarsely(self.coarse_area, self.steps), key=_by_score)
             findings.append(best)
-        return findings, torch.tensor(drifts, dtype=torch.float64)
+        return findings, drifts
 
     def _searches(self, round: Round, factors: Tensor, purpose: str) -> Iterator[Search]:
         """For each upload in turn. They share one network."""
