@@ -85,14 +85,14 @@ class Search:
 
     def from_scratch(self, steps: int) -> Finding:
         """The penalty grows over the first half. In full from the start, it would only erase the mask."""
-        logits = self._grey(*self._pixels.shape[2:], opacity=-3)
+        logits = self._grey(self._pixels.shape[2:], opacity=-3)
         return self._climb(logits, [min(1, 2 * step / steps) for step in range(steps)], check_at=steps // 3)
 
     def plainly(self, steps: int) -> Finding:
-        return self._climb_plainly(self._grey(*self._pixels.shape[2:], opacity=-3), steps)
+        return self._climb_plainly(self._grey(self._pixels.shape[2:], opacity=-3), steps)
 
     def plainly_and_coarsely(self, area: float, steps: int) -> Finding:
-        return self._with_area(area)._climb_plainly(self._grey(COARSE_CELLS, COARSE_CELLS, opacity=-1), steps)
+        return self._with_area(area)._climb_plainly(self._grey((COARSE_CELLS, COARSE_CELLS), opacity=-1), steps)
 
     def from_best(self, leads: list[Tensor], steps: int) -> Finding:
         batch = self._batch()
@@ -138,9 +138,9 @@ class Search:
             optimizer.step()
         return self._finding(logits.detach())
 
-    def _grey(self, height: int, width: int, opacity: float) -> Tensor:
+    def _grey(self, size: tuple[int, ...], opacity: float) -> Tensor:
         """Logits of an even film with a little noise."""
-        logits = 0.1 * torch.randn(4, height, width, generator=self._generator, device=self._pixels.device)
+        logits = 0.1 * torch.randn(4, *size, generator=self._generator, device=self._pixels.device)
         logits[3] = opacity
         return logits
 
