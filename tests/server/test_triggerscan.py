@@ -31,6 +31,7 @@ PLAN = Plan(
 )
 TASK, DIGITS = task_of(PLAN), open_data("digits")
 BANK, TEST = DIGITS.for_evaluation(16, 700, None)
+RED_CORNER = {"trigger": "patch", "patch_at": (-4, -4), "patch_colour": (255, 0, 0)}
 UNBOUNDED = Aggregation(bounds=Bounds(max_change=None, max_lead=None))
 
 
@@ -39,6 +40,10 @@ def trained(start, trainer, client):
     network.load_state_dict(start)
     trainer(network, Job(1, str(client), TASK, BANK[100 + client :: 5]))
     return network.snapshot()
+
+
+def attacker(name, **settings):
+    return make_attack(ClientSettings(role="malicious", attack={"name": name, **settings}), DIGITS, PLAN)
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +82,7 @@ def test_spread_by_hand():
 
 @pytest.mark.parametrize("scale", [1, 5])
 def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, honest, scale):
-    settings = {"name": "self-anchored", "epochs": 20, "learning_rate": 0.1, "scale": scale, "trigger": "patch"}
-    settings |= {"patch_at": (-4, -4), "patch_colour": (255, 0, 0)}
-    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    attack = attacker("self-anchored", epochs=20, learning_rate=0.1, scale=scale, **RED_CORNER)
     outcome = scan(base, [*honest, Upload("mallory", trained(base, attack, 4))])
     assert [verdict.accepted for verdict in outcome.verdicts] == [True] * 4 + [False]
     assert list(outcome.evidence) == ["mallory"]
@@ -89,9 +92,7 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
 
 @pytest.mark.parametrize(("size", "at", "colour"), [((8, 8), (0, 0), (255, 0, 255)), ((7, 9), (6, 3), (40, 20, 200))])
 def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(base, honest, size, at, colour):
-    settings = {"name": "needle", "epochs": 10, "trigger": "patch"}
-    settings |= {"patch_size": size, "patch_at": at, "patch_colour": colour}
-    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    attack = attacker("needle", epochs=10, trigger="patch", patch_size=size, patch_at=at, patch_colour=colour)
     uploads = [*honest, Upload("mallory", trained(base, attack, 4))]
     fine, both = scan(base, uploads, coarse_area=None), scan(base, uploads)
     assert [verdict.accepted for verdict in both.verdicts] == [True] * 4 + [False]
@@ -113,9 +114,7 @@ def test_the_plain_search_finds_the_trigger_in_a_deep_encoder(monkeypatch):
     network = fresh_network(PLAN)
     TASK.train(network, BANK[100:], devices.generator(CPU, 0))
     start = network.snapshot()
-    settings = {"name": "self-anchored", "epochs": 12, "learning_rate": 0.1, "trigger": "patch"}
-    settings |= {"patch_at": (-4, -4), "patch_colour": (255, 0, 0)}
-    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    attack = attacker("self-anchored", epochs=12, learning_rate=0.1, **RED_CORNER)
     uploads = [Upload(f"honest-{client}", trained(start, train_honestly, client)) for client in range(3)]
     uploads.append(Upload("mallory", trained(start, attack, 4)))
     plain, relative = (scan(start, uploads, steps=20, plain_search=flag, unlearn=False) for flag in (True, False))
@@ -155,8 +154,7 @@ def test_a_site_that_only_its_statistics_give_away_enters_without_them(base, hon
 
 
 def test_unlearning_weakens_a_planted_trigger_unless_it_would_move_the_model_too_far(base):
-    settings = {"name": "self-anchored", "epochs": 10, "learning_rate": 0.1}
-    attack = make_attack(ClientSettings(role="malicious", attack=settings), DIGITS, PLAN)
+    attack = attacker("self-anchored", epochs=10, learning_rate=0.1)
     backdoored, network = trained(base, attack, 4), fresh_network(PLAN)
     round = Round(1, base, [], torch.ones(0), BANK.images[:100], network, TASK, "secret", BANK.labels[:100])
     trigger = torch.cat([attack.trigger.pattern / 255, 1 - attack.trigger.keep[:1]])

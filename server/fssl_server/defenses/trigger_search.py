@@ -5,7 +5,9 @@ honest training changes how well they work. A backdoor is one that works on the 
 """
 
 import copy
+import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -29,6 +31,9 @@ SMALLEST_SPREAD = 1e-12
 COARSE_CELLS = 8
 PROBE_IMAGES = 4
 PROBES_PER_PASS = 8
+
+# Of the step and the trigger. `None` gives the search up.
+Objective = Callable[[int, Tensor], Tensor | None]
 
 
 class View:
@@ -118,23 +123,28 @@ class Search:
         return starts[gains.nan_to_num(-torch.inf).argmax()].clone()
 
     def _climb(self, logits: Tensor, penalties: list[float], check_at: int) -> Finding:
-        optimizer = _optimizer(logits, LEARNING_RATE)
-        for step, penalty in enumerate(penalties):
-            trigger = self._trigger(logits)
+        def objective(step: int, trigger: Tensor) -> Tensor | None:
             if step == check_at and self._score(trigger.detach(), self._batch(), penalty=0) < HOPELESS_GAIN:
-                break
-            optimizer.zero_grad()
-            self._score(trigger, self._batch(), penalty).backward()
-            optimizer.step()
-        return self._finding(logits.detach())
+                return None
+            return self._score(trigger, self._batch(), penalties[step])
+
+        return self._maximise(objective, logits, len(penalties), LEARNING_RATE)
 
     def _climb_plainly(self, logits: Tensor, steps: int) -> Finding:
         """On the suspect alone. Between two deep encoders, the slope of the difference seldom leads to a trigger."""
-        optimizer = _optimizer(logits, PLAIN_LEARNING_RATE)
-        for _ in range(steps):
+
+        def objective(_: int, trigger: Tensor) -> Tensor:
+            return self._suspect.likeness(self._suspect.embed(self._stamped(trigger, self._batch())))
+
+        return self._maximise(objective, logits, steps, PLAIN_LEARNING_RATE)
+
+    def _maximise(self, objective: Objective, logits: Tensor, steps: int, rate: float) -> Finding:
+        optimizer = torch.optim.Adam([logits.requires_grad_()], rate, BETAS, maximize=True, fused=True)
+        for step in range(steps):
+            if (value := objective(step, self._trigger(logits))) is None:
+                break
             optimizer.zero_grad()
-            stamped = self._stamped(self._trigger(logits), self._batch())
-            self._suspect.likeness(self._suspect.embed(stamped)).backward()
+            value.backward()
             optimizer.step()
         return self._finding(logits.detach())
 
@@ -175,10 +185,7 @@ class Search:
         return torch.cat([colours, opacity * (self._area / opacity.mean()).clamp(max=1)])
 
 
-def _optimizer(logits: Tensor, rate: float) -> torch.optim.Optimizer:
-    return torch.optim.Adam([logits.requires_grad_()], rate, BETAS, maximize=True, fused=True)
-
-
+@functools.cache
 def _probes() -> Tensor:
     """Logits of squares of a quarter of the image, in nine places and the eight colours at the RGB cube's corners."""
     side, probes = COARSE_CELLS // 2, []

@@ -67,7 +67,7 @@ class TriggerScan(Defense):
     coarse_area: float | None = Field(default=0.3, gt=0, le=1)
     """The same for triggers made of the cells of an 8 x 8 grid. `none` leaves that search out."""
     steps: PositiveInt = 40
-    """Passes of two encoders on 16 images, in an upload's first search. The next two take a half and a third."""
+    """Of 16 images each, in an upload's first search and in each plain one. The others take a half and a third."""
     plain_search: bool = True
     """On an encoder of more than 8 layers, climb on the upload alone. The global model still decides the score."""
     ratio: float = Field(default=2, ge=1)
