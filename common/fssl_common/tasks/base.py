@@ -33,6 +33,7 @@ def batches(
 
 class Task(ABC):
     min_images = 1
+    uses_labels = False
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

@@ -29,6 +29,7 @@ CLASSES_IN_A_MESSAGE = 20
 
 class Supervised(Task):
     min_images = 2  # BatchNorm cannot train on one.
+    uses_labels = True
 
     @classmethod
     def settle(cls, settings: TaskSettings, classes_in_data: Callable[[], Sequence[str]]) -> TaskSettings:

@@ -14,6 +14,7 @@ from fssl_common.weights import Weights
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.maths import clip_factors, median
 from fssl_server.defenses.neutral_statistics import with_neutral_statistics
+from fssl_server.defenses.opposition import Opposition
 from fssl_server.defenses.trigger_search import Finding, Search, View
 from fssl_server.defenses.unlearning import unlearn
 from fssl_server.round import Round, Upload
@@ -80,7 +81,10 @@ class TriggerScan(Defense):
     """Where an upload scores too high, but passes with neutral BatchNorm statistics, accept it with those."""
     unlearn: bool = True
     """Train the aggregate to ignore the triggers of rejected uploads, which an accomplice may have planted too."""
+    opposition: bool = True
+    """In self-supervised training, also reject a client whose updates keep pointing against most others."""
 
+    _opposition: Opposition = PrivateAttr(default_factory=Opposition)
     _leads: dict[str, _Lead] = PrivateAttr(default_factory=dict)
 
     def min_uploads(self) -> int:
@@ -90,10 +94,11 @@ class TriggerScan(Defense):
         return 8
 
     def state(self) -> Weights:
-        return {f"{lead.round} {client}": lead.logits for client, lead in self._leads.items()}
+        leads = {f"{lead.round} {client}": lead.logits for client, lead in self._leads.items()}
+        return leads | self._opposition.state()
 
     def restore(self, state: Weights) -> None:
-        for key, logits in state.items():
+        for key, logits in self._opposition.restore(state).items():
             number, client = key.split(" ", 1)
             self._leads[client] = _Lead(int(number), logits)
 
@@ -106,21 +111,29 @@ class TriggerScan(Defense):
                 retried = self._retry(round, uploads[index], factors[index], findings[index], limits)
                 if retried and limits.admit(retried.finding, retried.drift):
                     uploads[index], findings[index], drifts[index] = retried
-        accepted = list(map(limits.admit, findings, drifts))
+        passed, objections = list(map(limits.admit, findings, drifts)), self._objections(round)
+        accepted = [clean and not objection for clean, objection in zip(passed, objections, strict=True)]
         coefficients = round.shares(torch.tensor(accepted)) * factors
         verdicts = []
         for index, (finding, drift, factor) in enumerate(zip(findings, drifts, factors, strict=True)):
             reason = f"the best trigger scores {finding.score:.2f} against a limit of {limits.score:.2f}"
             if drift > limits.drift:
                 reason += f"; it moves clean images by {drift:.2f} against a limit of {limits.drift:.2f}"
+            reason += f"; {objections[index]}" if objections[index] else ""
             reason += f"; scaled by {factor:.2f}" if accepted[index] and factor < 0.995 else ""
             reason += "; with neutral statistics" if uploads[index] is not round.uploads[index] else ""
-            evidence = None if accepted[index] else (finding.trigger * 255).round().byte().cpu()
+            evidence = None if passed[index] else (finding.trigger * 255).round().byte().cpu()
             verdicts.append(Verdict(accepted[index], float(coefficients[index]), finding.score, reason, evidence))
         weights = replace(round, uploads=uploads).combine(coefficients)
         if self.unlearn and (found := [finding.trigger for finding in findings if limits.convict(finding)]):
             weights = unlearn(round, weights, found, most_drift=limits.usual_drift)
         return Outcome(weights, verdicts)
+
+    def _objections(self, round: Round) -> list[str | None]:
+        if self.opposition and not round.task.uses_labels:
+            return self._opposition.objections([upload.client for upload in round.uploads], round.gram)
+        # With labels, honest sites that hold other classes than the majority oppose it just as much.
+        return [None] * len(round)
 
     def _limits(self, findings: list[Finding], drifts: list[float]) -> _Limits:
         usual, usual_drift = median_low(finding.score for finding in findings), median_low(drifts)
