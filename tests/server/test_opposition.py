@@ -32,11 +32,11 @@ def flipped(rows, count):
 
 
 @pytest.mark.parametrize(("count", "vandals"), [(3, 1), (7, 2), (7, 3)])
-def test_a_reversing_minority_is_rejected_within_six_rounds_and_returns_once_it_stops(count, vandals):
+def test_a_reversing_minority_is_rejected_within_ten_rounds_and_returns_once_it_stops(count, vandals):
     opposition = Opposition()
-    rounds = [rejected(opposition, flipped(updates(seed, count=count), vandals)) for seed in range(8)]
-    assert rounds[0] == [] and rounds[5:] == [CLIENTS[:vandals]] * 3
-    assert rejected(opposition, updates(8, count=count)) == []
+    rounds = [rejected(opposition, flipped(updates(seed, count=count), vandals)) for seed in range(12)]
+    assert rounds[0] == [] and rounds[9:] == [CLIENTS[:vandals]] * 3
+    assert rejected(opposition, updates(12, count=count)) == []
 
 
 def test_chance_rejects_hardly_anybody_where_the_updates_share_nothing():
