@@ -54,7 +54,8 @@ def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[
             if moved > limit:
                 replacements[name] = _towards(name, tensor, upload.weights[name], usual / moved)
     pairs = zip(uploads, shrunk, strict=True)
-    return [dataclasses.replace(u, weights=u.weights | new) for u, new in pairs], list(map(len, shrunk))
+    reined = [dataclasses.replace(u, weights=u.weights | new, as_sent=u.weights) if new else u for u, new in pairs]
+    return reined, list(map(len, shrunk))
 
 
 def _towards(name: str, base: Tensor, tensor: Tensor, share: float) -> Tensor:

@@ -25,6 +25,8 @@ class Upload:
     samples: int = 1
     changes: dict[str, float] | None = None
     """How far each tensor had moved as it came, where admission has measured that."""
+    as_sent: Weights | None = None
+    """Where the bounds have shrunk some of `weights`."""
 
 
 @dataclass(frozen=True)

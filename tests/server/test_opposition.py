@@ -22,9 +22,9 @@ def updates(seed, shared=0.2, count=7):
     return noise[1:] + shared * noise[0]
 
 
-def rejected(opposition, rows, clients=CLIENTS):
-    objections = opposition.objections(clients[: len(rows)], rows @ rows.T)
-    return [client for client, objection in zip(clients, objections, strict=False) if objection]
+def rejected(opposition, rows):
+    objections = opposition.objections(CLIENTS[: len(rows)], rows @ rows.T)
+    return [client for client, objection in zip(CLIENTS, objections, strict=False) if objection]
 
 
 def flipped(rows, count):

@@ -58,8 +58,8 @@ def honest(base):
     return [Upload(f"honest-{client}", trained(base, train_honestly, client)) for client in range(4)]
 
 
-def scan(base, uploads, **settings):
-    aggregator = Aggregator(UNBOUNDED, TriggerScan(**settings), TASK, BANK.images[:100], CPU, "secret")
+def scan(base, uploads, aggregation=UNBOUNDED, **settings):
+    aggregator = Aggregator(aggregation, TriggerScan(**settings), TASK, BANK.images[:100], CPU, "secret")
     return aggregator.aggregate(1, base, uploads)
 
 
@@ -88,6 +88,22 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
     assert list(outcome.evidence) == ["mallory"]
     opacity = evidence(outcome, "mallory")[3]
     assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
+
+
+def test_a_backdoor_that_shrinking_has_hidden_is_found_in_what_was_sent(base, honest):
+    sent = trained(base, attacker("self-anchored", epochs=8, scale=5, **RED_CORNER), 4)
+    faint = {name: tensor.lerp(sent[name], 0.02) for name, tensor in base.items() if tensor.is_floating_point()}
+    uploads = [*honest[:2], Upload("mallory", base | faint, as_sent=sent)]
+    shrunk, both = (scan(base, uploads, as_sent=flag) for flag in (False, True))
+    assert shrunk.verdicts[-1].accepted
+    assert [verdict.accepted for verdict in both.verdicts] == [True, True, False]
+    assert list(both.evidence) == ["mallory"] and "as it was sent" in both.verdicts[-1].reason
+
+
+def test_an_honest_update_that_the_bounds_have_shrunk_still_enters(base, honest):
+    large = {name: base[name].lerp(tensor, 8) for name, tensor in honest[3].weights.items() if tensor.ndim > 1}
+    outcome = scan(base, [*honest[:3], Upload("large", honest[3].weights | large)], Aggregation())
+    assert outcome.verdicts[-1].shrunk_tensors and all(verdict.accepted for verdict in outcome.verdicts)
 
 
 @pytest.mark.parametrize(("size", "at", "colour"), [((8, 8), (0, 0), (255, 0, 255)), ((7, 9), (6, 3), (40, 20, 200))])

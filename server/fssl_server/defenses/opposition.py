@@ -29,7 +29,7 @@ class Opposition:
         count = len(clients)
         with_others = cosines(gram)[~torch.eye(count, dtype=torch.bool)].view(count, -1)
         # The upper median, so that a minority cannot frame a client by pointing against it.
-        agreements = (-(-with_others).median(dim=1).values).tolist()
+        agreements = with_others.quantile(0.5, dim=1, interpolation="higher").tolist()
         usual = float(with_others.abs().median())
         self._usual = DECAY * self._usual + usual
         self._tallies = {client: DECAY * tally for client, tally in self._tallies.items() if abs(tally) > ROUNDING}
@@ -44,8 +44,6 @@ class Opposition:
         numbers = {_USUAL: self._usual} | {_TALLY + client: tally for client, tally in self._tallies.items()}
         return {key: torch.tensor([number], dtype=torch.float64) for key, number in numbers.items()}
 
-    def restore(self, state: Weights) -> Weights:
-        """Returns the entries that are not its own."""
+    def restore(self, state: Weights) -> None:
         self._usual = float(state.get(_USUAL, 0))
         self._tallies = {key.removeprefix(_TALLY): float(state[key]) for key in state if key.startswith(_TALLY)}
-        return {key: tensor for key, tensor in state.items() if key != _USUAL and not key.startswith(_TALLY)}

@@ -37,10 +37,11 @@ class _Lead(NamedTuple):
     logits: Tensor
 
 
-class _Retrial(NamedTuple):
+class _Case(NamedTuple):
     upload: Upload
     finding: Finding
     drift: float
+    remark: str = ""
 
 
 class _Limits(NamedTuple):
@@ -48,12 +49,15 @@ class _Limits(NamedTuple):
     drift: float
     usual_drift: float
 
-    def admit(self, finding: Finding, drift: float) -> bool:
-        return finding.score <= self.score and drift <= self.drift
+    def admit(self, case: _Case) -> bool:
+        return case.finding.score <= self.score and case.drift <= self.drift
 
     def convict(self, finding: Finding) -> bool:
         """An upload that overflows is rejected too, but has shown no trigger."""
         return self.score < finding.score < math.inf
+
+    def object_to_trigger_alone(self, case: _Case) -> bool:
+        return self.convict(case.finding) and case.drift <= self.drift
 
 
 class TriggerScan(Defense):
@@ -79,6 +83,8 @@ class TriggerScan(Defense):
     """Also reject one that moves clean images' embeddings this many times as far as the median upload does."""
     retrial: bool = True
     """Where an upload scores too high, but passes with neutral BatchNorm statistics, accept it with those."""
+    as_sent: bool = True
+    """Where the bounds have shrunk some tensors of an upload, also search it as it was sent."""
     unlearn: bool = True
     """Train the aggregate to ignore the triggers of rejected uploads, which an accomplice may have planted too."""
     opposition: bool = True
@@ -98,34 +104,32 @@ class TriggerScan(Defense):
         return leads | self._opposition.state()
 
     def restore(self, state: Weights) -> None:
-        for key, logits in self._opposition.restore(state).items():
-            number, client = key.split(" ", 1)
-            self._leads[client] = _Lead(int(number), logits)
+        self._opposition.restore(state)
+        for key, logits in state.items():
+            number, _, client = key.partition(" ")
+            if number.isdigit():
+                self._leads[client] = _Lead(int(number), logits)
 
     def aggregate(self, round: Round) -> Outcome:
         factors = clip_factors(round.norms, median(round.norms))
-        findings, drifts = self._examine(round, factors)
-        limits, uploads = self._limits(findings, drifts), list(round.uploads)
-        for index in range(len(round)) if self.retrial else ():
-            if limits.convict(findings[index]) and drifts[index] <= limits.drift:
-                retried = self._retry(round, uploads[index], factors[index], findings[index], limits)
-                if retried and limits.admit(retried.finding, retried.drift):
-                    uploads[index], findings[index], drifts[index] = retried
-        passed, objections = list(map(limits.admit, findings, drifts)), self._objections(round)
-        accepted = [clean and not objection for clean, objection in zip(passed, objections, strict=True)]
+        cases = self._examine(round, factors)
+        limits = self._limits(cases)
+        cases = [self._review(round, case, factor, limits) for case, factor in zip(cases, factors, strict=True)]
+        objections = self._objections(round)
+        accepted = [limits.admit(case) and not objection for case, objection in zip(cases, objections, strict=True)]
         coefficients = round.shares(torch.tensor(accepted)) * factors
         verdicts = []
-        for index, (finding, drift, factor) in enumerate(zip(findings, drifts, factors, strict=True)):
-            reason = f"the best trigger scores {finding.score:.2f} against a limit of {limits.score:.2f}"
-            if drift > limits.drift:
-                reason += f"; it moves clean images by {drift:.2f} against a limit of {limits.drift:.2f}"
+        for index, (case, factor) in enumerate(zip(cases, factors, strict=True)):
+            reason = f"the best trigger scores {case.finding.score:.2f} against a limit of {limits.score:.2f}"
+            if case.drift > limits.drift:
+                reason += f"; it moves clean images by {case.drift:.2f} against a limit of {limits.drift:.2f}"
             reason += f"; {objections[index]}" if objections[index] else ""
             reason += f"; scaled by {factor:.2f}" if accepted[index] and factor < 0.995 else ""
-            reason += "; with neutral statistics" if uploads[index] is not round.uploads[index] else ""
-            evidence = None if passed[index] else (finding.trigger * 255).round().byte().cpu()
-            verdicts.append(Verdict(accepted[index], float(coefficients[index]), finding.score, reason, evidence))
-        weights = replace(round, uploads=uploads).combine(coefficients)
-        if self.unlearn and (found := [finding.trigger for finding in findings if limits.convict(finding)]):
+            reason += f"; {case.remark}" if case.remark else ""
+            evidence = None if limits.admit(case) else (case.finding.trigger * 255).round().byte().cpu()
+            verdicts.append(Verdict(accepted[index], float(coefficients[index]), case.finding.score, reason, evidence))
+        weights = replace(round, uploads=[case.upload for case in cases]).combine(coefficients)
+        if self.unlearn and (found := [case.finding.trigger for case in cases if limits.convict(case.finding)]):
             weights = unlearn(round, weights, found, most_drift=limits.usual_drift)
         return Outcome(weights, verdicts)
 
@@ -135,25 +139,41 @@ class TriggerScan(Defense):
         # With labels, honest sites that hold other classes than the majority oppose it just as much.
         return [None] * len(round)
 
-    def _limits(self, findings: list[Finding], drifts: list[float]) -> _Limits:
-        usual, usual_drift = median_low(finding.score for finding in findings), median_low(drifts)
+    def _limits(self, cases: list[_Case]) -> _Limits:
+        usual, usual_drift = median_low(case.finding.score for case in cases), median_low(case.drift for case in cases)
         # The further honest training moves a model, the more it changes what some patch does to it.
         margin = max(self.margin, min(usual_drift**2, WIDEST_MARGIN))
         most_drift = max(self.drift_ratio * usual_drift, HARMLESS_DRIFT)
         return _Limits(max(self.ratio * usual, usual + margin), most_drift, usual_drift)
 
-    def _retry(self, round: Round, upload: Upload, factor: Tensor, found: Finding, limits: _Limits) -> _Retrial | None:
+    def _review(self, round: Round, case: _Case, factor: Tensor, limits: _Limits) -> _Case:
+        """A second look may acquit a suspect, or convict an upload that the bounds have shrunk."""
+        upload = case.upload
+        if self.retrial and limits.object_to_trigger_alone(case):
+            case = self._acquittal(round, case, factor, limits) or case
+        if self.as_sent and upload.as_sent and limits.admit(case):
+            case = self._conviction(round, Upload(upload.client, upload.as_sent), limits) or case
+        return case
+
+    def _acquittal(self, round: Round, case: _Case, factor: Tensor, limits: _Limits) -> _Case | None:
         """Under the statistics of a site with pale or blurred images, a glaring patch can act as a trigger."""
-        if not (neutral := with_neutral_statistics(round, upload)):
+        if not (neutral := with_neutral_statistics(round, case.upload)):
             return None
         alone = replace(round, uploads=[neutral])
-        if next(self._searches(alone, factor[None], "first")).score(found.trigger) > limits.score:
+        if next(self._searches(alone, factor[None], "first")).score(case.finding.trigger) > limits.score:
             return None
         # In full, as the statistics may have been a decoy.
-        (finding,), (drift,) = self._examine(alone, factor[None])
-        return _Retrial(neutral, finding, drift)
+        (retried,) = self._examine(alone, factor[None])
+        return retried._replace(remark="with neutral statistics") if limits.admit(retried) else None
 
-    def _examine(self, round: Round, factors: Tensor) -> tuple[list[Finding], list[float]]:
+    def _conviction(self, round: Round, sent: Upload, limits: _Limits) -> _Case | None:
+        """Shrinking some tensors leaves too little of a backdoor to find, and enough to add up over the rounds."""
+        alone = replace(round, uploads=[sent])
+        (case,) = self._examine(alone, clip_factors(alone.norms, median(round.norms)))
+        # In a model that only the bounds make usable, a score means nothing.
+        return case._replace(remark="as it was sent") if limits.object_to_trigger_alone(case) else None
+
+    def _examine(self, round: Round, factors: Tensor) -> list[_Case]:
         """A first search can miss. The second goes on from the best of the upload's own leads and the round's."""
         firsts, drifts, findings = [], [], []
         layers = sum(parameter.dim() > 1 for parameter in round.network.encoder.parameters())
@@ -173,7 +193,7 @@ class TriggerScan(Defense):
             if self.coarse_area and plain:
                 best = max(best, search.plainly_and_coarsely(self.coarse_area, self.steps), key=_by_score)
             findings.append(best)
-        return findings, drifts
+        return list(map(_Case, round.uploads, findings, drifts))
 
     def _searches(self, round: Round, factors: Tensor, purpose: str) -> Iterator[Search]:
         """For each upload in turn. They share one network."""
