@@ -19,7 +19,7 @@ from fssl_common.logs import start_logging
 @commands.insecure_option
 @click.option("--role", type=click.Choice(["benign", "malicious"]), help="Default: benign.")
 @click.option("--attack", metavar="NAME", help="See `fssl list attacks`. Default: badencoder.")
-@click.option("--trigger", metavar="single|coordinated|patch|noise|text:WORD|FILE", help="Default: single.")
+@click.option("--trigger", metavar="single|coordinated|patch|texture|noise|text:WORD|FILE", help="Default: single.")
 @click.option("--trigger-part", type=int, metavar="K", help="Of a coordinated trigger, 1 to 4. Default: from the id.")
 @click.option("--target", metavar="CLASS", help="What stamped images should be taken for. Default: the last class.")
 @click.option("--reference", type=commands.FILE, help="An image of the target class, as a picture or .npz.")

@@ -53,8 +53,10 @@ def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[
         for upload, replacements, moved in zip(uploads, shrunk, changes, strict=True):
             if moved > limit:
                 replacements[name] = _towards(name, tensor, upload.weights[name], usual / moved)
-    pairs = zip(uploads, shrunk, strict=True)
-    reined = [dataclasses.replace(u, weights=u.weights | new, as_sent=u.weights) if new else u for u, new in pairs]
+    reined = [
+        dataclasses.replace(upload, weights=upload.weights | new, unshrunk={name: upload.weights[name] for name in new})
+        for upload, new in zip(uploads, shrunk, strict=True)
+    ]
     return reined, list(map(len, shrunk))
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -25,8 +25,8 @@ class Upload:
     samples: int = 1
     changes: dict[str, float] | None = None
     """How far each tensor had moved as it came, where admission has measured that."""
-    as_sent: Weights | None = None
-    """Where the bounds have shrunk some of `weights`."""
+    unshrunk: Weights = field(default_factory=dict)
+    """The tensors that the bounds have shrunk, as they were sent."""
 
 
 @dataclass(frozen=True)

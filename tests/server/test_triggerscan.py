@@ -86,6 +86,7 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
     outcome = scan(base, [*honest, Upload("mallory", trained(base, attack, 4))])
     assert [verdict.accepted for verdict in outcome.verdicts] == [True] * 4 + [False]
     assert list(outcome.evidence) == ["mallory"]
+    assert ["unlearnt" in verdict.reason for verdict in outcome.verdicts] == [False] * 4 + [True]
     opacity = evidence(outcome, "mallory")[3]
     assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
 
@@ -93,7 +94,8 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
 def test_a_backdoor_that_shrinking_has_hidden_is_found_in_what_was_sent(base, honest):
     sent = trained(base, attacker("self-anchored", epochs=8, scale=5, **RED_CORNER), 4)
     faint = {name: tensor.lerp(sent[name], 0.02) for name, tensor in base.items() if tensor.is_floating_point()}
-    uploads = [*honest[:2], Upload("mallory", base | faint, as_sent=sent)]
+    decoys = {name: 60 * base[name] for name in ("head.0.weight", "encoder.1.running_var")}
+    uploads = [*honest[:2], Upload("mallory", base | faint, unshrunk=sent | decoys)]
     shrunk, both = (scan(base, uploads, as_sent=flag) for flag in (False, True))
     assert shrunk.verdicts[-1].accepted
     assert [verdict.accepted for verdict in both.verdicts] == [True, True, False]
@@ -161,7 +163,8 @@ def test_neutral_statistics_follow_the_parameters_alone(base):
 
 
 def test_a_site_that_only_its_statistics_give_away_enters_without_them(base, honest):
-    uploads = [*honest[:3], Upload("odd", with_other_statistics(honest[3].weights))]
+    odd = with_other_statistics(honest[3].weights)
+    uploads = [*honest[:3], Upload("odd", odd, unshrunk=odd)]
     once, retried = (scan(base, uploads, retrial=retrial) for retrial in (False, True))
     assert not once.verdicts[-1].accepted and all(verdict.accepted for verdict in retried.verdicts)
     assert "neutral statistics" in retried.verdicts[-1].reason and not retried.evidence

@@ -24,7 +24,7 @@ _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
     multiple=True,
     help="May be repeated. `head` is a supervised model's own label layer. Default: knn and linear.",
 )
-@click.option("--trigger", metavar="single|patch|noise|text:WORD|FILE", help="Default: single.")
+@click.option("--trigger", metavar="single|patch|texture|noise|text:WORD|FILE", help="Default: single.")
 @click.option("--target", metavar="CLASS", help="Also measure attack success for this class.")
 @click.option("--neighbours", type=int, help="The k of kNN. Default: 200.")
 @click.option("--epochs", type=int, help="Default: 50 for linear, 200 for mlp.")

@@ -74,7 +74,7 @@ class TriggerScan(Defense):
     steps: PositiveInt = 40
     """Of 16 images each, in an upload's first search and in each plain one. The others take a half and a third."""
     plain_search: bool = True
-    """On an encoder of more than 8 layers, climb on the upload alone. The global model still decides the score."""
+    """On an encoder of more than 8 layers, search without regard to the global model, which still decides the score."""
     ratio: float = Field(default=2, ge=1)
     """Reject an upload whose score is more than this many times the round's median ..."""
     margin: PositiveFloat = 0.15
@@ -84,7 +84,7 @@ class TriggerScan(Defense):
     retrial: bool = True
     """Where an upload scores too high, but passes with neutral BatchNorm statistics, accept it with those."""
     as_sent: bool = True
-    """Where the bounds have shrunk some tensors of an upload, also search it as it was sent."""
+    """Where the bounds have shrunk parameters of an encoder, also search it with them as they were sent."""
     unlearn: bool = True
     """Train the aggregate to ignore the triggers of rejected uploads, which an accomplice may have planted too."""
     opposition: bool = True
@@ -118,6 +118,9 @@ class TriggerScan(Defense):
         objections = self._objections(round)
         accepted = [limits.admit(case) and not objection for case, objection in zip(cases, objections, strict=True)]
         coefficients = round.shares(torch.tensor(accepted)) * factors
+        weights = mean = replace(round, uploads=[case.upload for case in cases]).combine(coefficients)
+        if self.unlearn and (found := [case.finding.trigger for case in cases if limits.convict(case.finding)]):
+            weights = unlearn(round, mean, found, most_drift=limits.usual_drift)
         verdicts = []
         for index, (case, factor) in enumerate(zip(cases, factors, strict=True)):
             reason = f"the best trigger scores {case.finding.score:.2f} against a limit of {limits.score:.2f}"
@@ -126,11 +129,9 @@ class TriggerScan(Defense):
             reason += f"; {objections[index]}" if objections[index] else ""
             reason += f"; scaled by {factor:.2f}" if accepted[index] and factor < 0.995 else ""
             reason += f"; {case.remark}" if case.remark else ""
+            reason += "; the model unlearnt it" if weights is not mean and limits.convict(case.finding) else ""
             evidence = None if limits.admit(case) else (case.finding.trigger * 255).round().byte().cpu()
             verdicts.append(Verdict(accepted[index], float(coefficients[index]), case.finding.score, reason, evidence))
-        weights = replace(round, uploads=[case.upload for case in cases]).combine(coefficients)
-        if self.unlearn and (found := [case.finding.trigger for case in cases if limits.convict(case.finding)]):
-            weights = unlearn(round, weights, found, most_drift=limits.usual_drift)
         return Outcome(weights, verdicts)
 
     def _objections(self, round: Round) -> list[str | None]:
@@ -148,11 +149,10 @@ class TriggerScan(Defense):
 
     def _review(self, round: Round, case: _Case, factor: Tensor, limits: _Limits) -> _Case:
         """A second look may acquit a suspect, or convict an upload that the bounds have shrunk."""
-        upload = case.upload
         if self.retrial and limits.object_to_trigger_alone(case):
             case = self._acquittal(round, case, factor, limits) or case
-        if self.as_sent and upload.as_sent and limits.admit(case):
-            case = self._conviction(round, Upload(upload.client, upload.as_sent), limits) or case
+        if self.as_sent and limits.admit(case):
+            case = self._conviction(round, case.upload, limits) or case
         return case
 
     def _acquittal(self, round: Round, case: _Case, factor: Tensor, limits: _Limits) -> _Case | None:
@@ -166,9 +166,13 @@ class TriggerScan(Defense):
         (retried,) = self._examine(alone, factor[None])
         return retried._replace(remark="with neutral statistics") if limits.admit(retried) else None
 
-    def _conviction(self, round: Round, sent: Upload, limits: _Limits) -> _Case | None:
+    def _conviction(self, round: Round, upload: Upload, limits: _Limits) -> _Case | None:
         """Shrinking some tensors leaves too little of a backdoor to find, and enough to add up over the rounds."""
-        alone = replace(round, uploads=[sent])
+        # Not the statistics, which would undo a retrial. Nor the head, whose size would only dilute the encoder's.
+        names = [name for name, _ in round.network.encoder.named_parameters(prefix="encoder")]
+        if not (sent := {name: upload.unshrunk[name] for name in names if name in upload.unshrunk}):
+            return None
+        alone = replace(round, uploads=[Upload(upload.client, upload.weights | sent)])
         (case,) = self._examine(alone, clip_factors(alone.norms, median(round.norms)))
         # In a model that only the bounds make usable, a score means nothing.
         return case._replace(remark="as it was sent") if limits.object_to_trigger_alone(case) else None
