@@ -65,15 +65,14 @@ class Aggregator:
         return replace(judged, weights=base, model_kept=kept) if kept else judged
 
     def _judge(self, number: int, base: Weights, uploads: list[Upload]) -> Aggregate:
-        shrunk = [0] * len(uploads)
         if self._settings.bounds.max_lead:
-            uploads, shrunk = rein_in(uploads, base, self._settings.bounds.max_lead)
+            uploads = rein_in(uploads, base, self._settings.bounds.max_lead)
         priors = torch.tensor(self._priors(uploads), dtype=torch.float64)
         round = Round(number, base, uploads, priors, self._images, self.network, self._task, self._secret, self._labels)
         outcome, kept = self._decide(round)
         verdicts = [
-            VerdictRecord(client=u.client, samples=u.samples, shrunk_tensors=count, **_finite(verdict))
-            for u, count, verdict in zip(uploads, shrunk, outcome.verdicts, strict=True)
+            VerdictRecord(client=u.client, samples=u.samples, shrunk_tensors=len(u.unshrunk), **_finite(verdict))
+            for u, verdict in zip(uploads, outcome.verdicts, strict=True)
         ]
         pictures = {u.client: verdict.evidence for u, verdict in zip(uploads, outcome.verdicts, strict=True)}
         evidence = {client: _png(picture) for client, picture in pictures.items() if picture is not None}

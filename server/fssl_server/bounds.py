@@ -37,8 +37,8 @@ def change(name: str, tensor: Tensor, base: Tensor) -> float:
     return _rms(tensor.sqrt() - base.sqrt() if is_variance(name) else tensor - base)
 
 
-def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[list[Upload], list[int]]:
-    """Shrinks changes that dwarf the round's median down to it, and counts the shrunk tensors of each upload.
+def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> list[Upload]:
+    """Shrinks changes that dwarf the round's median down to it.
 
     Admission's fixed bound must let every honest client through, which leaves room to ruin a mean.
     Shrinking, unlike refusing, still lets a site that is far larger than the others contribute.
@@ -53,11 +53,10 @@ def rein_in(uploads: Sequence[Upload], base: Weights, max_lead: float) -> tuple[
         for upload, replacements, moved in zip(uploads, shrunk, changes, strict=True):
             if moved > limit:
                 replacements[name] = _towards(name, tensor, upload.weights[name], usual / moved)
-    reined = [
+    return [
         dataclasses.replace(upload, weights=upload.weights | new, unshrunk={name: upload.weights[name] for name in new})
         for upload, new in zip(uploads, shrunk, strict=True)
     ]
-    return reined, list(map(len, shrunk))
 
 
 def _towards(name: str, base: Tensor, tensor: Tensor, share: float) -> Tensor:

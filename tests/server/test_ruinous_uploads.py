@@ -82,8 +82,8 @@ def test_without_the_bounds_the_same_upload_costs_accuracy(trained, tmp_path):
 def test_ordinary_uploads_are_left_alone_and_the_lead_is_capped(trained):
     base, honest, _, _ = trained
     big = Upload("big", perturbed(base, 0, amount=5))
-    uploads, shrunk = rein_in([*honest, big], base, 5)
-    assert not uploads[0].unshrunk and same_weights(uploads[4].weights | uploads[4].unshrunk, big.weights)
-    assert shrunk[:4] == [0] * 4 and shrunk[4] > 0 and same_weights(uploads[0].weights, honest[0].weights)
+    uploads = rein_in([*honest, big], base, 5)
+    assert uploads[4].unshrunk and same_weights(uploads[4].weights | uploads[4].unshrunk, big.weights)
+    assert not any(upload.unshrunk for upload in uploads[:4]) and same_weights(uploads[0].weights, honest[0].weights)
     moves = [float((upload.weights["encoder.3.weight"] - base["encoder.3.weight"]).norm()) for upload in uploads]
     assert moves[4] == pytest.approx(sorted(moves[:4])[2], rel=1e-3)
