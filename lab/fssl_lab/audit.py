@@ -122,6 +122,8 @@ def audit(case: Case, evidence: Path | None) -> Audit:
         evidence.mkdir(parents=True, exist_ok=True)
         for client, picture in aggregate.evidence.items():
             write_atomically(evidence / f"{client}.png", picture)
+        if not aggregate.evidence:
+            log.warning("%s gave no pictures, so none were saved in %s.", settings.defense.name, evidence)
     if case.number > 1 and defense.state() and not case.state:
         log.warning("%s remembers earlier rounds, but here it starts with no memory.", settings.defense.name)
     return Audit(

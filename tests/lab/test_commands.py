@@ -61,6 +61,11 @@ def test_inspect_gives_the_runs_own_verdicts_again(run):
     assert "not recorded" in fssl("inspect", run.path, "--round", 9, code=4)
 
 
+def test_inspect_says_where_there_is_no_evidence(run, tmp_path):
+    command = [BIN / "fssl", "inspect", run.path, "--defense", "krum", "--evidence", tmp_path]
+    assert "krum gave no pictures" in subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
 def test_inspect_takes_loose_files_and_refuses_bad_ones(run, tmp_path):
     shutil.copytree(run.recording(1) / "uploads", tmp_path, dirs_exist_ok=True)
     (tmp_path / "junk.safetensors").write_text("junk")
