@@ -19,6 +19,7 @@ from fssl_common.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettin
 from fssl_common.tasks import task_of
 from fssl_lab.scoring import score_classifier
 from fssl_server.aggregator import Aggregator
+from fssl_server.bounds import rein_in
 from fssl_server.defenses.neutral_statistics import with_neutral_statistics
 from fssl_server.defenses.triggerscan import TriggerScan
 from fssl_server.defenses.unlearning import unlearn
@@ -35,10 +36,10 @@ RED_CORNER = {"trigger": "patch", "patch_at": (-4, -4), "patch_colour": (255, 0,
 UNBOUNDED = Aggregation(bounds=Bounds(max_change=None, max_lead=None))
 
 
-def trained(start, trainer, client):
+def trained(start, trainer, client, task=TASK):
     network = fresh_network(PLAN)
     network.load_state_dict(start)
-    trainer(network, Job(1, str(client), TASK, BANK[100 + client :: 5]))
+    trainer(network, Job(1, str(client), task, BANK[100 + client :: 5]))
     return network.snapshot()
 
 
@@ -103,9 +104,12 @@ def test_a_backdoor_that_shrinking_has_hidden_is_found_in_what_was_sent(base, ho
 
 
 def test_an_honest_update_that_the_bounds_have_shrunk_still_enters(base, honest):
-    large = {name: base[name].lerp(tensor, 8) for name, tensor in honest[3].weights.items() if tensor.ndim > 1}
-    outcome = scan(base, [*honest[:3], Upload("large", honest[3].weights | large)], Aggregation())
-    assert outcome.verdicts[-1].shrunk_tensors and all(verdict.accepted for verdict in outcome.verdicts)
+    bolder = task_of(PLAN.model_copy(update={"training": Training(epochs=10, learning_rate=0.02)}))
+    uploads = [*honest[:3], Upload("large", trained(base, train_honestly, 3, bolder))]
+    shrunk = rein_in(uploads, base, Bounds().max_lead)[-1].unshrunk
+    assert any(name.startswith("encoder") and name.endswith("weight") for name in shrunk)
+    verdict = scan(base, uploads, Aggregation()).verdicts[-1]
+    assert verdict.shrunk_tensors == len(shrunk) and verdict.accepted
 
 
 @pytest.mark.parametrize(("size", "at", "colour"), [((8, 8), (0, 0), (255, 0, 255)), ((7, 9), (6, 3), (40, 20, 200))])
