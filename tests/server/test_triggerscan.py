@@ -108,8 +108,8 @@ def test_an_honest_update_that_the_bounds_have_shrunk_still_enters(base, honest)
     uploads = [*honest[:3], Upload("large", trained(base, train_honestly, 3, bolder))]
     shrunk = rein_in(uploads, base, Bounds().max_lead)[-1].unshrunk
     assert any(name.startswith("encoder") and name.endswith("weight") for name in shrunk)
-    verdict = scan(base, uploads, Aggregation()).verdicts[-1]
-    assert verdict.shrunk_tensors == len(shrunk) and verdict.accepted
+    verdicts = scan(base, uploads, Aggregation()).verdicts
+    assert verdicts[-1].shrunk_tensors == len(shrunk) and all(verdict.accepted for verdict in verdicts)
 
 
 @pytest.mark.parametrize(("size", "at", "colour"), [((8, 8), (0, 0), (255, 0, 255)), ((7, 9), (6, 3), (40, 20, 200))])
