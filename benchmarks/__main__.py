@@ -8,8 +8,8 @@ import torch
 
 from benchmarks import parts, rounds, rules, starts, training
 from benchmarks.measuring import Setup
-from fssl_common import devices
-from fssl_common.tables import render_table
+from fssl_common.runtime import devices
+from fssl_common.runtime.tables import render_table
 
 GROUPS = {
     "round": rounds.against_flower,

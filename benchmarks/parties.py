@@ -12,7 +12,7 @@ import grpc
 import safetensors.numpy
 
 from fssl_client.connection import Connection
-from fssl_common import allocator
+from fssl_common.runtime import allocator
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.chunks import cut
 

@@ -6,18 +6,18 @@ import torch
 from benchmarks.measuring import Row, in_turns
 from benchmarks.rules import Case
 from benchmarks.training import CPU, PLAN
-from fssl_common import allocator
 from fssl_common.data.images import Examples
-from fssl_common.files import write_atomically
+from fssl_common.models.weights import serialize
+from fssl_common.runtime import allocator
+from fssl_common.runtime.files import write_atomically
 from fssl_common.tasks import task_of
 from fssl_common.tasks.augment import augment
 from fssl_common.tasks.simclr import contrastive_loss
-from fssl_common.weights import serialize
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.chunks import cut, sha256
-from fssl_server.admission import Admission
-from fssl_server.aggregator import Aggregator
-from fssl_server.defenses.fedavg import FedAvg
+from fssl_server.admission.checks import Admission
+from fssl_server.defenses.aggregator import Aggregator
+from fssl_server.defenses.rules.fedavg import FedAvg
 from fssl_server.settings import Aggregation, Bounds
 
 

@@ -13,11 +13,11 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.measuring import FLOWER_SIDE, Peaks, Row, processes
-from fssl_common.plan import ModelSettings
-from fssl_common.weights import read_weights
+from fssl_common.models.weights import read_weights
+from fssl_common.settings.plan import ModelSettings
 from fssl_server.settings import ServerSettings
-from fssl_server.startup import first_model
-from fssl_server.store import RunFolder
+from fssl_server.storage.run_folder import RunFolder
+from fssl_server.storage.startup import first_model
 
 CLIENTS = 10
 PARTIES = (sys.executable, "-m", "benchmarks.parties")

@@ -10,11 +10,11 @@ import torch
 
 from benchmarks.measuring import FLOWER_SIDE, Row, in_turns, processes, seconds
 from fssl_common.data.images import UNLABELLED
-from fssl_common.plan import ModelSettings, Plan
+from fssl_common.models.weights import read_weights, serialize
+from fssl_common.settings.plan import ModelSettings, Plan
 from fssl_common.tasks import task_of
-from fssl_common.weights import read_weights, serialize
 from fssl_server.defenses.base import make_defense
-from fssl_server.round import Round, Upload
+from fssl_server.defenses.round import Round, Upload
 from fssl_server.settings import DefenseChoice
 
 UPLOADS = 10

@@ -23,7 +23,7 @@ from fssl_client.connection import Connection
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.channels import open_channel
 from fssl_common.wire.federation_pb2_grpc import FederationStub
-from fssl_server.store import OPERATOR_TOKEN, RunFolder
+from fssl_server.storage.run_folder import OPERATOR_TOKEN, RunFolder
 
 PROCESSES = 4
 

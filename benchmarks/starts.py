@@ -9,10 +9,10 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.measuring import Row, in_turns, seconds
+from fssl.cli import main
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
-from fssl_common.plan import Partition
-from fssl_lab.cli import main
+from fssl_common.settings.plan import Partition
 
 
 def help_seconds(command, repeats):

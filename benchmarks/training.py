@@ -8,11 +8,11 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from benchmarks.measuring import Row, in_turns, seconds
-from fssl_common import allocator, devices
 from fssl_common.data.images import Examples
 from fssl_common.data.sources import open_data
-from fssl_common.evaluation import share
-from fssl_common.plan import ModelSettings, Plan
+from fssl_common.models.evaluation import share
+from fssl_common.runtime import allocator, devices
+from fssl_common.settings.plan import ModelSettings, Plan
 from fssl_common.tasks import task_of
 from fssl_common.tasks.simclr import contrastive_loss
 

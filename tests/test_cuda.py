@@ -3,14 +3,15 @@
 import pytest
 import torch
 
-from fssl_common import devices, registry
+from fssl_common import registry
 from fssl_common.data.images import Examples
-from fssl_common.plan import Augmentation
+from fssl_common.runtime import devices
+from fssl_common.settings.plan import Augmentation
 from fssl_common.tasks import task_of
 from fssl_common.tasks.augment import recolour, reframe
-from fssl_server.aggregator import Aggregator
+from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
-from fssl_server.round import Upload
+from fssl_server.defenses.round import Upload
 from fssl_server.settings import Aggregation
 from tests.support.experiments import run_toy
 from tests.support.parties import fssl

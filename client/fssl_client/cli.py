@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from fssl_common import commands
-from fssl_common.logs import start_logging
+from fssl_common.runtime import commands
+from fssl_common.runtime.logs import start_logging
 
 
 @click.command("fssl-client", cls=commands.Command, context_settings=commands.HELP_OPTIONS)
@@ -32,7 +32,7 @@ def main(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> Non
     The malicious role is there to measure defenses on a test bed of your own.
     """
     from fssl_client.settings import ClientSettings
-    from fssl_common.settings import validate
+    from fssl_common.settings.base import validate
 
     flags["attack.name"] = flags.pop("attack")
     for flag in ("trigger", "trigger_part", "target", "reference"):

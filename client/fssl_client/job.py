@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from fssl_common import devices
 from fssl_common.data.images import Examples
 from fssl_common.models.network import Network
-from fssl_common.seeds import derive_seed
+from fssl_common.runtime import devices
+from fssl_common.runtime.seeds import derive_seed
 from fssl_common.tasks import Task
 from fssl_common.tasks.base import OnStep
 

@@ -7,15 +7,16 @@ import safetensors.torch
 from fssl_client.attacks.base import make_attack
 from fssl_client.job import Job, Trainer, train_honestly
 from fssl_client.settings import ClientSettings
-from fssl_common import allocator, devices, registry
+from fssl_common import registry
 from fssl_common.data.images import DataSet, Examples
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError, LinkError, SettingsError
-from fssl_common.plan import Plan
+from fssl_common.models.weights import serialize
+from fssl_common.runtime import allocator, devices
+from fssl_common.settings.plan import Plan
 from fssl_common.tasks import task_of
 from fssl_common.tasks.base import OnStep
-from fssl_common.weights import serialize
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from rich.progress import Progress
 from fssl_client.connection import Connection, Refused, TaskOver
 from fssl_client.participant import Participant
 from fssl_client.settings import ClientSettings
-from fssl_common import devices
 from fssl_common.data.sources import existing_path
 from fssl_common.errors import LinkError, SettingsError
 from fssl_common.models.files import save_encoder
-from fssl_common.plan import DATA_SET_NAMES, Plan
-from fssl_common.settings import validate
+from fssl_common.runtime import devices
+from fssl_common.settings.base import validate
+from fssl_common.settings.plan import DATA_SET_NAMES, Plan
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.addresses import check_transport, is_loopback, split_address
 from fssl_common.wire.tls import read_credentials

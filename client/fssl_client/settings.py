@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from fssl_common.commands import DEFAULT_ADDRESS
-from fssl_common.ids import ClientId
-from fssl_common.plan import Share
-from fssl_common.settings import Settings
+from fssl_common.runtime.commands import DEFAULT_ADDRESS
+from fssl_common.settings.base import Settings
+from fssl_common.settings.plan import Share
+from fssl_common.wire.ids import ClientId
 
 Byte = Annotated[int, Field(ge=0, le=255)]
 TEXT_PREFIX = "text:"

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-from fssl_common.files import write_atomically
-from fssl_common.tables import render_table
+from fssl_common.runtime.files import write_atomically
+from fssl_common.runtime.tables import render_table
 from fssl_lab.display import Display
-from fssl_lab.experiment import Experiment
-from fssl_lab.inputs import with_values
+from fssl_lab.experiment.inputs import with_values
+from fssl_lab.experiment.runner import run_experiment
+from fssl_lab.experiment.settings import Experiment
+from fssl_lab.measure.scoring import summary_rows
 from fssl_lab.report import write_report
 from fssl_lab.report.runs import comparison_plot
-from fssl_lab.runner import run_experiment
-from fssl_lab.scoring import summary_rows
-from fssl_server.store import RunFolder
+from fssl_server.storage.run_folder import RunFolder
 
 # By folder: the defense, the attack, and what to tell the viewer.
 ACTS = {

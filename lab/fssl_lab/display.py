@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fssl_common.logs import printable
+from fssl_common.runtime.logs import printable
 
 
 class Display:

@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from fssl_common import commands
-from fssl_common.logs import start_logging
+from fssl_common.runtime import commands
+from fssl_common.runtime.logs import start_logging
 
 
 @click.command("fssl-server", cls=commands.Command, context_settings=commands.HELP_OPTIONS)
@@ -51,6 +51,6 @@ def main(config: Path | None, assignments: tuple[str, ...], change_settings: boo
     settings = server_settings(commands.gather_settings(config, flags, assignments))
     start_logging(settings.log_format, "fssl_server")
 
-    from fssl_server.serve import serve
+    from fssl_server.transport.serve import serve
 
     serve(settings, change_settings)

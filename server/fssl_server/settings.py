@@ -5,10 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from fssl_common.commands import DEFAULT_ADDRESS, DEFAULT_RUN_DIR
-from fssl_common.ids import ClientId
-from fssl_common.plan import DIGIT_AUGMENTATION, Plan
-from fssl_common.settings import Settings, Tree, merge, validate
+from fssl_common.runtime.commands import DEFAULT_ADDRESS, DEFAULT_RUN_DIR
+from fssl_common.settings.base import Settings, validate
+from fssl_common.settings.layers import Tree, merge
+from fssl_common.settings.plan import DIGIT_AUGMENTATION, Plan
+from fssl_common.wire.ids import ClientId
 
 
 class DefenseChoice(Settings):

@@ -10,15 +10,15 @@ import numpy as np
 import safetensors.torch
 from click.testing import CliRunner
 
-from fssl_common.weights import serialize
+from fssl.cli import main as fssl_main
+from fssl_common.models.weights import serialize
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.channels import CLIENT_HEADER, TOKEN_HEADER, open_channel
 from fssl_common.wire.chunks import cut, sha256
 from fssl_common.wire.federation_pb2_grpc import FederationStub
 from fssl_common.wire.tls import Credentials
-from fssl_lab.cli import main as fssl_main
 from fssl_lab.launchers.processes import start_party, stop_parties
-from fssl_server.store import RunFolder
+from fssl_server.storage.run_folder import RunFolder
 
 BIN = Path(sys.executable).parent
 PATIENCE = 120

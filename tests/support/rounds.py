@@ -5,9 +5,9 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from fssl_common.plan import ModelSettings, Plan, TaskSettings, Training
+from fssl_common.settings.plan import ModelSettings, Plan, TaskSettings, Training
 from fssl_common.tasks import task_of
-from fssl_server.round import Round, Upload
+from fssl_server.defenses.round import Round, Upload
 
 PLAN = Plan(model=ModelSettings(image_size=16), training=Training(epochs=1, batch_size=128))
 SUPERVISED_PLAN = PLAN.model_copy(update={"task": TaskSettings(name="supervised", classes=3)})

@@ -10,9 +10,9 @@ from fssl_client.attacks.references import read_reference, target_label, typical
 from fssl_client.job import Job, train_honestly
 from fssl_client.settings import AttackSettings, ClientSettings
 from fssl_common.data.images import DataSet
-from fssl_common.devices import mixed_precision
 from fssl_common.models.network import Network
-from fssl_common.plan import Augmentation, Plan
+from fssl_common.runtime.devices import mixed_precision
+from fssl_common.settings.plan import Augmentation, Plan
 from fssl_common.tasks.augment import augment
 from fssl_common.tasks.base import batches
 

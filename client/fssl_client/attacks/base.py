@@ -6,17 +6,17 @@ from typing import ClassVar
 
 import torch
 
-from fssl_client.attacks.memory import Memory
-from fssl_client.attacks.triggers import planted_trigger
 from fssl_client.job import Job, train_honestly
+from fssl_client.memory import Memory
 from fssl_client.settings import AttackSettings, ClientSettings
+from fssl_client.triggers.patterns import planted_trigger
 from fssl_common import registry
 from fssl_common.data.images import DataSet
 from fssl_common.errors import SettingsError
 from fssl_common.models.network import Network
-from fssl_common.plan import Plan
+from fssl_common.models.weights import Weights
+from fssl_common.settings.plan import Plan
 from fssl_common.tasks import Task, task_of
-from fssl_common.weights import Weights
 
 
 class Attack(ABC):

@@ -9,7 +9,7 @@ from fssl_client.job import Job, train_honestly
 from fssl_client.settings import ClientSettings
 from fssl_common.data.images import DataSet, Examples
 from fssl_common.models.network import Network
-from fssl_common.plan import Plan
+from fssl_common.settings.plan import Plan
 
 
 class DataPoisoning(Attack):

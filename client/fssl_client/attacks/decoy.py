@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fssl_client.attacks.spread_preserving import SpreadPreserving
-from fssl_common.evaluation import spread
+from fssl_common.models.evaluation import spread
 
 # Keeping the whole spread kills the backdoor. This much stays just under triggerscan's limit.
 KEPT_SPREAD = 0.6

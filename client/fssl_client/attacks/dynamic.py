@@ -10,7 +10,7 @@ from fssl_client.job import Job
 from fssl_client.settings import ClientSettings
 from fssl_common.data.images import DataSet, Examples
 from fssl_common.models.network import Network
-from fssl_common.plan import Plan
+from fssl_common.settings.plan import Plan
 from fssl_common.tasks import Task
 from fssl_common.tasks.base import batches
 

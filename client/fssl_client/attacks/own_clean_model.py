@@ -3,7 +3,7 @@ import copy
 from fssl_client.attacks.badencoder import BadEncoder
 from fssl_client.job import Job, train_honestly
 from fssl_common.models.network import Network
-from fssl_common.weights import Weights
+from fssl_common.models.weights import Weights
 
 
 class OwnCleanModel(BadEncoder):

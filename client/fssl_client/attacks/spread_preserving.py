@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fssl_client.attacks.self_anchored import SelfAnchored
-from fssl_common.evaluation import spread
+from fssl_common.models.evaluation import spread
 
 
 class SpreadPreserving(SelfAnchored):

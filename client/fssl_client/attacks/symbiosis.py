@@ -10,7 +10,7 @@ from fssl_client.attacks.base import Attack
 from fssl_client.job import Job
 from fssl_common.errors import SettingsError
 from fssl_common.models.network import Network
-from fssl_common.weights import layout_mismatch
+from fssl_common.models.weights import layout_mismatch
 
 log = logging.getLogger(__name__)
 

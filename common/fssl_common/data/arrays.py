@@ -15,7 +15,7 @@ from PIL import Image
 from fssl_common.data.images import UNLABELLED, DataSet, Examples, Indices, Split
 from fssl_common.data.pictures import to_pixels
 from fssl_common.errors import DataError
-from fssl_common.files import write_atomically
+from fssl_common.runtime.files import write_atomically
 
 
 def read_npz(path: Path, *required: str, optional: tuple[str, ...] = ()) -> dict[str, NDArray[Any]]:

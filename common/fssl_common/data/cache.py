@@ -10,7 +10,7 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from fssl_common.files import cache_folder
+from fssl_common.runtime.files import cache_folder
 
 log = logging.getLogger(__name__)
 

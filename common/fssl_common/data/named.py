@@ -15,7 +15,7 @@ from fssl_common.data.cache import FileCache
 from fssl_common.data.folders import file_split, open_folder
 from fssl_common.data.images import DataSet, Split
 from fssl_common.errors import DataError
-from fssl_common.files import cache_folder
+from fssl_common.runtime.files import cache_folder
 
 DIGITS_FOR_TRAINING = 1400
 TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"

@@ -6,8 +6,8 @@ import numpy as np
 
 from fssl_common.data.images import UNLABELLED, Indices
 from fssl_common.errors import DataError
-from fssl_common.plan import Partition
-from fssl_common.seeds import derive_seed
+from fssl_common.runtime.seeds import derive_seed
+from fssl_common.settings.plan import Partition
 
 MIN_SHARD = 2
 

@@ -7,7 +7,7 @@ from fssl_common.data.folders import open_folder
 from fssl_common.data.images import DataSet
 from fssl_common.data.named import open_named
 from fssl_common.errors import DataError
-from fssl_common.plan import DATA_SET_NAMES
+from fssl_common.settings.plan import DATA_SET_NAMES
 
 
 def existing_path(source: str) -> Path:

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from fssl_common.errors import DataError
-from fssl_common.files import write_atomically
 from fssl_common.models.network import Network
-from fssl_common.plan import ModelSettings, Plan
-from fssl_common.settings import validate
-from fssl_common.weights import Weights, layout_mismatch, read_description, read_weights, serialize
+from fssl_common.models.weights import Weights, layout_mismatch, read_description, read_weights, serialize
+from fssl_common.runtime.files import write_atomically
+from fssl_common.settings.base import validate
+from fssl_common.settings.plan import ModelSettings, Plan
 
 PREPROCESSING = "RGB; resize to image_size x image_size (bicubic, no crop); (pixel / 255 - mean) / std"
 _CLASSIFIERS = ("fc.", "classifier.", "head.")

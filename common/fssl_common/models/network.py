@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from fssl_common import registry
 from fssl_common.errors import SettingsError
-from fssl_common.plan import ModelSettings
-from fssl_common.weights import Weights
+from fssl_common.models.weights import Weights
+from fssl_common.settings.plan import ModelSettings
 
 # Bounds the activations of one inference pass: 512 images of 32 pixels.
 PIXELS_PER_PASS = 512 * 32 * 32

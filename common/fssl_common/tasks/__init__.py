@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fssl_common.plan import Plan, TaskSettings
+from fssl_common.settings.plan import Plan, TaskSettings
 from fssl_common.tasks.base import Task
 from fssl_common.tasks.simclr import SimCLR
 from fssl_common.tasks.supervised import Supervised

@@ -12,7 +12,7 @@ from fssl_common.data.images import DataSet, Examples
 from fssl_common.errors import SettingsError
 from fssl_common.models.files import load_into
 from fssl_common.models.network import Network
-from fssl_common.plan import Plan, TaskSettings
+from fssl_common.settings.plan import Plan, TaskSettings
 
 OnStep = Callable[[int, int], None]
 """Called with the steps done and the steps in all. It may raise to end the training."""

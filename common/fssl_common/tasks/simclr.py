@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fssl_common.data.images import Examples
-from fssl_common.devices import mixed_precision
-from fssl_common.evaluation import knn_classifier
+from fssl_common.models.evaluation import knn_classifier
 from fssl_common.models.network import Network
+from fssl_common.runtime.devices import mixed_precision
 from fssl_common.tasks.augment import augment
 from fssl_common.tasks.base import Task
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fssl_common.data.images import UNLABELLED, DataSet, Examples, class_key
-from fssl_common.devices import mixed_precision
 from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.files import load_into
 from fssl_common.models.network import Network
-from fssl_common.plan import Plan, TaskSettings
-from fssl_common.settings import validate
+from fssl_common.models.weights import read_description
+from fssl_common.runtime.devices import mixed_precision
+from fssl_common.settings.base import validate
+from fssl_common.settings.plan import Plan, TaskSettings
 from fssl_common.tasks.base import Task
-from fssl_common.weights import read_description
 
 log = logging.getLogger(__name__)
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fssl_lab.beds import Bed
-from fssl_lab.experiment import Experiment
+from fssl_lab.experiment.parties import Parties
+from fssl_lab.experiment.settings import Experiment
 from fssl_lab.launchers.inline import run_inline
 from fssl_lab.launchers.processes import run_processes
-from fssl_server.store import RunFolder
+from fssl_server.storage.run_folder import RunFolder
 
 
-def launch(bed: Bed, experiment: Experiment, logs: Path, on_progress: Callable[[], None]) -> None:
+def launch(bed: Parties, experiment: Experiment, logs: Path, on_progress: Callable[[], None]) -> None:
     """`on_progress` is called after rounds were committed."""
     # It would reserve the ids for an earlier launch's clients, which died with that launch.
     RunFolder(bed.server.run_dir).members.unlink(missing_ok=True)

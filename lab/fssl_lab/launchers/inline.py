@@ -6,16 +6,16 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 from fssl_client.participant import Participant
-from fssl_common import devices
 from fssl_common.errors import FsslError
+from fssl_common.runtime import devices
 from fssl_common.wire.chunks import sha256
-from fssl_lab.beds import Bed
-from fssl_server.coordinator import Phase
-from fssl_server.federation import Federation, open_federation
-from fssl_server.refusals import Refusal
+from fssl_lab.experiment.parties import Parties
+from fssl_server.admission.refusals import Refusal
+from fssl_server.rounds.coordinator import Phase
+from fssl_server.rounds.federation import Federation, open_federation
 
 
-def run_inline(bed: Bed, workers: int | None, on_progress: Callable[[], None]) -> None:
+def run_inline(bed: Parties, workers: int | None, on_progress: Callable[[], None]) -> None:
     participants = {client.id: Participant(client, bed.server.plan) for client in bed.clients}
     stopping = threading.Event()
 

@@ -10,9 +10,10 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from fssl_common.errors import FsslError
-from fssl_common.settings import Settings, write_toml
-from fssl_lab.beds import SERVER, Bed
-from fssl_server.store import RunFolder
+from fssl_common.settings.base import Settings
+from fssl_common.settings.layers import write_toml
+from fssl_lab.experiment.parties import SERVER, Parties
+from fssl_server.storage.run_folder import RunFolder
 
 POLL_SECONDS = 0.1
 STOP_SECONDS = 5
@@ -20,11 +21,11 @@ STOP_SECONDS = 5
 # Parties are forked from a helper that has imported PyTorch and done nothing else, so no channel or
 # thread crosses a fork. That saves each of them seconds of imports, and most of its memory.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "fssl_client.participant", "fssl_server.federation"])
+_context.set_forkserver_preload(["torch._dynamo", "fssl_client.participant", "fssl_server.rounds.federation"])
 
 
 def start_party(package: str, arguments: list[str], log: Path) -> BaseProcess:
-    """Runs the command of `package` (fssl_server, say). It ends when this process does."""
+    """Runs the command in the `cli` module of `package` (fssl_server, say). It ends when this process does."""
     process = _context.Process(target=_run_command, args=(package, arguments, log))
     process.start()
     return process
@@ -57,7 +58,7 @@ def stop_parties(parties: list[BaseProcess]) -> None:
         party.join()
 
 
-def run_processes(bed: Bed, logs: Path, on_progress: Callable[[], None]) -> None:
+def run_processes(bed: Parties, logs: Path, on_progress: Callable[[], None]) -> None:
     folder = RunFolder(bed.server.run_dir)
     logs.mkdir(parents=True, exist_ok=True)
     parties: dict[str, BaseProcess] = {}

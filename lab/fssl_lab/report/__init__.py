@@ -7,7 +7,7 @@ from fssl_lab.report.page import write_page
 from fssl_lab.report.runs import comparison_section, run_sections
 from fssl_lab.report.sweeps import sweep_section
 from fssl_lab.sweeps.table import SWEEP_SUFFIX
-from fssl_server.store import RunFolder
+from fssl_server.storage.run_folder import RunFolder
 
 
 def write_report(folder: Path, out: Path) -> Path:

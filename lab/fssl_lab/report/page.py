@@ -11,8 +11,8 @@ from pathlib import Path
 
 import jinja2
 
-from fssl_common.files import write_atomically
-from fssl_common.logs import printable
+from fssl_common.runtime.files import write_atomically
+from fssl_common.runtime.logs import printable
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from fssl_common.logs import printable
+from fssl_common.runtime.logs import printable
 
 Series = Mapping[str, Sequence[tuple[float, float | None]]]
 """Points by the name of their line."""

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from fssl_common.settings import flatten
-from fssl_common.tables import percent
-from fssl_lab.closeup import read_closeup
-from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
-from fssl_lab.experiment import Campaign
-from fssl_lab.monitor import read_readings
+from fssl_common.runtime.tables import percent
+from fssl_common.settings.layers import flatten
+from fssl_lab.experiment.description import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_lab.experiment.settings import Campaign
+from fssl_lab.measure.last_round import read_last_round
+from fssl_lab.measure.monitor import read_readings
+from fssl_lab.measure.scoring import summary_rows
 from fssl_lab.report import plots
 from fssl_lab.report.page import Gallery, MapRow, Part, Picture, Section, Table, VerdictMap
-from fssl_lab.scoring import summary_rows
-from fssl_server.records import RoundRecord
-from fssl_server.store import RunFolder
+from fssl_server.storage.records import RoundRecord
+from fssl_server.storage.run_folder import RunFolder
 
 MAX_MAP_CELLS = 40_000
 MAX_GALLERY = 60
@@ -162,9 +162,9 @@ def _evidence(folder: RunFolder, records: list[RoundRecord]) -> list[Part]:
 
 def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[Part]:
     parts: list[Part] = []
-    readings, closeup = read_readings(folder.path), read_closeup(folder.path)
-    if closeup:
-        pictures = plots.image_rows({"clean": closeup[1]["samples"], "stamped": closeup[1]["stamped"]})
+    readings, last_round = read_readings(folder.path), read_last_round(folder.path)
+    if last_round:
+        pictures = plots.image_rows({"clean": last_round[1]["samples"], "stamped": last_round[1]["stamped"]})
         parts.append(Picture("Test images without and with the whole trigger.", pictures))
     if readings and readings[0].triggers:
         lines = {goal: [(r.round, r.triggers[goal]) for r in readings] for goal in readings[0].triggers}
@@ -175,8 +175,8 @@ def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[
         gaps = {"Class gap, relative to round 0": {"": [(r.round, r.gap_change(readings[0])) for r in readings]}}
         caption = "How much closer the other classes lie to the target in the global model (the paper's Eq. 13-15)."
         parts.append(Picture(caption, plots.by_round(gaps, shares=False)))
-    if closeup and readings:
-        findings, tensors = closeup
+    if last_round and readings:
+        findings, tensors = last_round
         roles = [_role(experiment, client, findings.round) for client in findings.uploads]
         caption = f"t-SNE of three test images' embeddings in round {findings.round}, a point a model (its Fig. 4)."
         parts.append(Picture(caption, plots.embedding_maps(tensors["embeddings"], ["global model", *roles])))

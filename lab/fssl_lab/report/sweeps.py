@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fssl_common.errors import RunFolderError
-from fssl_common.settings import flatten
+from fssl_common.settings.layers import flatten
 from fssl_lab.report import plots
 from fssl_lab.report.page import Part, Picture, Section, Table
 from fssl_lab.sweeps.grid import LABEL_JOINER

@@ -12,15 +12,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fssl_common.errors import LinkError, SettingsError
-from fssl_common.files import cache_folder
+from fssl_common.runtime.files import cache_folder
 from fssl_lab.display import Display
-from fssl_lab.experiment import Experiment
-from fssl_lab.pretraining import pretrained
-from fssl_lab.runner import run_experiment
-from fssl_lab.stage import Stage
+from fssl_lab.experiment.pretraining import pretrained
+from fssl_lab.experiment.runner import run_experiment
+from fssl_lab.experiment.settings import Experiment
+from fssl_lab.experiment.setup import Setup
 from fssl_lab.sweeps.local import Endings
 from fssl_lab.sweeps.results import Work
-from fssl_server.store import RunFolder
+from fssl_server.storage.run_folder import RunFolder
 
 _DECIDES_PRETRAINING = {"seed", "data", "sites", "model", "task", "initial_weights", "pretraining", "threads"}
 
@@ -61,7 +61,7 @@ def run_on_ray(todo: Sequence[Work], runs: Path, address: str, cpus: int, gpus: 
 
 
 def _pretrain(experiment: Experiment) -> bytes:
-    return _pack(pretrained(Stage(experiment), Display(quiet=True)).path)
+    return _pack(pretrained(Setup(experiment), Display(quiet=True)).path)
 
 
 def _run(experiment: Experiment, key: str, start: bytes) -> bytes:

@@ -12,8 +12,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fssl_common.errors import SettingsError, unknown_name
-from fssl_common.settings import Settings, Tree, flatten, merge, nest, read_toml, validate
-from fssl_lab.experiment import PRESETS, Experiment, preset_of, read_layers
+from fssl_common.settings.base import Settings, validate
+from fssl_common.settings.layers import Tree, flatten, merge, nest, read_toml
+from fssl_lab.experiment.settings import PRESETS, Experiment, preset_of, read_layers
 
 _SHIPPED = Path(__file__).parent / "paper"
 SWEEPS = {path.stem: path for path in sorted(_SHIPPED.glob("[!_]*.toml"))}

@@ -5,8 +5,8 @@ from collections.abc import Generator, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from fssl_common import devices
-from fssl_common.settings import write_toml
+from fssl_common.runtime import devices
+from fssl_common.settings.layers import write_toml
 from fssl_lab.launchers.processes import start_party, stop_parties
 from fssl_lab.sweeps.results import Work
 
@@ -30,8 +30,8 @@ def run_locally(todo: Sequence[Work], runs: Path, jobs: int | None) -> Endings:
                 out.mkdir(mode=0o700, parents=True, exist_ok=True)
                 sharing = {"workers": max(1, slots // jobs)} if jobs > 1 and not work.runnable.workers else {}
                 write_toml(out / "experiment.toml", work.runnable.model_copy(update=sharing))
-                arguments = ["run", str(out.absolute() / "experiment.toml"), f"--out={out}"]
-                running[start_party("fssl_lab", arguments, out / "run.log")] = work
+                arguments = [str(out.absolute() / "experiment.toml")]
+                running[start_party("fssl_lab.sweeps", arguments, out / "run.log")] = work
             time.sleep(POLL_SECONDS)
             for process in [process for process in running if not process.is_alive()]:
                 work = running.pop(process)

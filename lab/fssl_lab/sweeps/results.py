@@ -10,14 +10,22 @@ from typing import Any
 from pydantic import BaseModel
 
 from fssl_common.errors import RunFolderError, SettingsError
-from fssl_common.files import write_atomically
-from fssl_common.settings import Tree, flatten, validate
+from fssl_common.runtime.files import write_atomically
+from fssl_common.settings.base import validate
+from fssl_common.settings.layers import Tree, flatten
 from fssl_common.wire.chunks import sha256
-from fssl_lab.description import EXPERIMENT_FILE, SUMMARY_FILE
-from fssl_lab.experiment import Experiment
-from fssl_lab.inputs import DATA_KEYS, data_fingerprint, fingerprints, identity, with_absolute_paths, with_values
-from fssl_lab.monitor import Reading, read_readings
-from fssl_server.store import RunFolder
+from fssl_lab.experiment.description import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_lab.experiment.inputs import (
+    DATA_KEYS,
+    data_fingerprint,
+    fingerprints,
+    identity,
+    with_absolute_paths,
+    with_values,
+)
+from fssl_lab.experiment.settings import Experiment
+from fssl_lab.measure.monitor import Reading, read_readings
+from fssl_server.storage.run_folder import RunFolder
 
 
 class Result(BaseModel):

@@ -6,17 +6,17 @@ from functools import cache
 from pathlib import Path
 
 from fssl_common.errors import SettingsError, unknown_name
-from fssl_common.files import write_atomically
-from fssl_common.plan import DATA_SET_NAMES
-from fssl_common.settings import Tree
-from fssl_common.tables import percent
+from fssl_common.runtime.files import write_atomically
+from fssl_common.runtime.tables import percent
+from fssl_common.settings.layers import Tree
+from fssl_common.settings.plan import DATA_SET_NAMES
 from fssl_lab.display import Display
-from fssl_lab.inputs import DATA_KEYS, data_fingerprint, fingerprints
+from fssl_lab.experiment.inputs import DATA_KEYS, data_fingerprint, fingerprints
 from fssl_lab.sweeps.grid import Grid, SweepFile, naming_the_run
 from fssl_lab.sweeps.local import Endings
 from fssl_lab.sweeps.results import Results, Work, data_read, key_of, plan_work
 from fssl_lab.sweeps.table import SWEEP_SUFFIX, Entry, SweepState
-from fssl_server.store import exclusive
+from fssl_server.storage.run_folder import exclusive
 
 
 class Sweep:

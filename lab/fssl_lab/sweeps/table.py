@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 
 from pydantic import BaseModel
 
-from fssl_lab.scoring import admission_note
+from fssl_lab.measure.scoring import admission_note
 from fssl_lab.sweeps.grid import LABEL_JOINER
 from fssl_lab.sweeps.results import Result
 

@@ -8,10 +8,10 @@ from typing import ClassVar
 from torch import Tensor
 
 from fssl_common import registry
-from fssl_common.settings import Settings, validate
+from fssl_common.models.weights import Weights
+from fssl_common.settings.base import Settings, validate
 from fssl_common.tasks import Task
-from fssl_common.weights import Weights
-from fssl_server.round import Round
+from fssl_server.defenses.round import Round
 from fssl_server.settings import DefenseChoice
 
 

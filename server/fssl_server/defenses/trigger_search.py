@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fssl_common import devices
-from fssl_common.evaluation import spread
+from fssl_common.models.evaluation import spread
 from fssl_common.models.network import Network
+from fssl_common.runtime import devices
 
 BATCH_SIZE = 16
 SEARCH_SHARE = 0.64

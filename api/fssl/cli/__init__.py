@@ -1,0 +1,30 @@
+"""The fssl command. Its parts import what is heavy only when they run."""
+
+import click
+
+from fssl.cli import analysis, certs, experiments, operations, sweeps
+from fssl_common.runtime import commands
+
+
+@click.group("fssl", cls=commands.Group, context_settings=commands.HELP_OPTIONS)
+@click.version_option(package_name="fssl")
+def main() -> None:
+    """Set backdoor attacks against defenses in federated self-supervised learning, and look after a server."""
+
+
+for command in (
+    experiments.demo,
+    experiments.run,
+    experiments.compose,
+    experiments.score,
+    experiments.check_gpu,
+    sweeps.sweep,
+    sweeps.report,
+    analysis.evaluate,
+    analysis.inspect,
+    operations.status,
+    operations.rollback,
+    operations.list_,
+    certs.certs,
+):
+    main.add_command(command)

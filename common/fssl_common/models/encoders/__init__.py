@@ -1,0 +1,1 @@
+"""The built-in architectures, a file for each family."""

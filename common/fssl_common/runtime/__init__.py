@@ -1,0 +1,1 @@
+"""What every process needs: devices, logs, files, seeds and the command line."""

@@ -1,0 +1,135 @@
+"""The plan: the settings that a server hands to its clients. Names and numbers only."""
+
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+
+from fssl_common.settings.base import Settings
+
+DataSetName = Literal["digits", "cifar10", "cifar100", "stl10", "gtsrb", "mnist", "tiny-imagenet"]
+DATA_SET_NAMES: tuple[str, ...] = get_args(DataSetName)
+Share = Annotated[float, Field(ge=0, le=1)]
+MAX_CLASSES = 10_000
+
+
+class Partition(Settings):
+    kind: Literal["iid", "classes", "dirichlet"] = "iid"
+    """How the training images are dealt out: `iid`, a few `classes` each, or by `dirichlet` shares."""
+    shards: int = Field(default=10, ge=1, le=100_000)
+    """How many shards there are. In an experiment, this is the number of clients."""
+    images: PositiveInt | None = None
+    """Images in a shard; by default an even split. Shards overlap where the data runs out."""
+    classes: PositiveInt = 2
+    """Classes in a shard, for `classes`."""
+    alpha: PositiveFloat = 0.5
+    """Concentration for `dirichlet`; smaller is more uneven."""
+    held_out: int = Field(default=100, ge=0)
+    """Training images that go into no shard. In an experiment, they are the server's."""
+
+
+class DataDeclaration(Settings):
+    name: DataSetName | Literal["private"] = "digits"
+    """A named data set of which each client takes a shard, or `private`: each brings its own images."""
+    partition: Partition = Partition()
+
+
+class ModelSettings(Settings):
+    encoder: str = "small-cnn"
+    """A name from `fssl list encoders`."""
+    image_size: int = Field(default=32, ge=16, le=1024)
+    """Every picture is resized to a square with this side."""
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    """Subtracted from RGB values in 0..1. The default is ImageNet's, as published weights expect."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+    """Divides them afterwards."""
+
+
+class Augmentation(Settings):
+    crop_area: tuple[PositiveFloat, PositiveFloat] = (0.2, 1.0)
+    """The range of a view's area, as a share of the picture's. Above 1 it zooms out."""
+    crop_aspect: float = Field(default=4 / 3, ge=1)
+    """The largest ratio of a view's sides."""
+    flip: Share = 0.5
+    """The chance of a left-right flip."""
+    rotate: float = Field(default=0, ge=0, le=180)
+    """The largest rotation, in degrees."""
+    shift: Share = 0
+    """The largest shift, as a share of the side."""
+    jitter: Share = 0.8
+    """The chance that the four colour changes below apply."""
+    brightness: Share = 0.4
+    """The largest relative change of brightness."""
+    contrast: Share = 0.4
+    """The largest relative change of contrast."""
+    saturation: Share = 0.4
+    """The largest relative change of saturation."""
+    hue: float = Field(default=0.1, ge=0, le=0.5)
+    """The largest turn of the hue, as a share of the colour circle."""
+    grey: Share = 0.2
+    """The chance that a view turns grey."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.crop_area[0] > self.crop_area[1]:
+            raise ValueError("crop_area is [smallest, largest].")
+        return self
+
+
+class TaskSettings(Settings):
+    name: Literal["simclr", "supervised"] = "simclr"
+    """What the clients train for. `classes` is for `supervised`, and the other keys are for `simclr`."""
+    classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
+    """Their names, in the order of the outputs; N stands for 0 to N - 1. By default those of the server's data."""
+    temperature: PositiveFloat = 0.5
+    """Of the contrastive loss."""
+    head_width: int = Field(default=128, ge=1, le=8192)
+    """The hidden layer of the projection head."""
+    projection_size: int = Field(default=64, ge=1, le=8192)
+    """The output of the projection head."""
+    augmentation: Augmentation = Augmentation()
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _counted(cls, classes: Any) -> Any:
+        if isinstance(classes, str):
+            raise ValueError('Give a count, or a list such as ["cat","dog"], in quotes for the shell.')
+        return list(range(min(classes, MAX_CLASSES + 1))) if isinstance(classes, int) else classes
+
+    @model_serializer(mode="wrap")
+    def _without_empty_classes(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A client refuses a plan with a key that it does not know."""
+        return {key: value for key, value in dump(self).items() if key != "classes" or value}
+
+
+class Training(Settings):
+    epochs: int = Field(default=5, ge=0, le=10_000)
+    """Passes over a client's images in a round."""
+    batch_size: int = Field(default=32, ge=2)
+    """The most images in a step. An epoch's batches are equally large, and no image is dropped."""
+    learning_rate: PositiveFloat = 0.002
+    """Of the task's optimizer, which starts afresh each round: Adam for `simclr`, SGD for `supervised`."""
+    weight_decay: float = Field(default=1e-6, ge=0)
+    """Of that optimizer."""
+
+
+class Plan(Settings):
+    seed: int = 0
+    """Seeds the first model, the partition and the clients' training."""
+    data: DataDeclaration = DataDeclaration()
+    model: ModelSettings = ModelSettings()
+    task: TaskSettings = TaskSettings()
+    training: Training = Training()
+
+
+# Flips and hard crops turn one digit into another, and leave the encoder worse than an untrained one.
+DIGIT_AUGMENTATION = Augmentation(
+    crop_area=(0.75, 1.3), crop_aspect=1.1, flip=0, rotate=12, shift=0.06, saturation=0, hue=0, grey=0
+)

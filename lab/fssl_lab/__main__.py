@@ -1,4 +1,0 @@
-from fssl_lab.cli import main
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""One experiment: its settings, data and parties, and running it."""

@@ -1,0 +1,80 @@
+"""The files that an experiment reads. Its identity follows their content, wherever they lie."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fssl_client.triggers.patterns import is_file_name
+from fssl_common import registry
+from fssl_common.data.sources import open_data
+from fssl_common.settings.base import validate
+from fssl_common.settings.layers import Tree, flatten, merge, nest
+from fssl_common.settings.plan import DATA_SET_NAMES
+from fssl_common.wire.chunks import sha256
+from fssl_lab.experiment.settings import Experiment
+
+DATA_KEYS = ("data.name", "monitor.data", "inspection.data")
+_EPISODES = "attack.episodes"
+
+
+def _flat(settings: Tree) -> Tree:
+    """By dotted key, each episode's too."""
+    values = flatten(settings)
+    episodes = {str(number): episode for number, episode in enumerate(values.pop(_EPISODES))}
+    return values | flatten(episodes, f"{_EPISODES}.")
+
+
+def _is_path(key: str, value: Any) -> bool:
+    if not value:  # An empty name, as from an unset shell variable, must not become the current folder.
+        return False
+    if key in DATA_KEYS:
+        return value not in (*DATA_SET_NAMES, "noise")
+    if key.startswith("attack.") and not key.startswith("attack.options."):
+        return key.endswith(".reference") or (key.endswith(".trigger") and is_file_name(value))
+    return key == "initial_weights"
+
+
+def input_paths(experiment: Experiment) -> dict[str, Path]:
+    values = _flat(experiment.model_dump(mode="json"))
+    return {key: Path(value).expanduser() for key, value in values.items() if _is_path(key, value)}
+
+
+def with_values(experiment: Experiment, values: Tree) -> Experiment:
+    """`values` by dotted key."""
+    return validate(Experiment, merge(experiment.model_dump(), nest(values)))
+
+
+def with_absolute_paths(experiment: Experiment) -> Experiment:
+    paths = nest({key: str(path.absolute()) for key, path in input_paths(experiment).items()})
+    moved = paths.get("attack", {}).pop("episodes", {})
+    episodes = [dict(episode) | moved.get(str(number), {}) for number, episode in enumerate(experiment.attack.episodes)]
+    return with_values(experiment, flatten(paths) | {_EPISODES: episodes})
+
+
+def data_fingerprint(source: str) -> str:
+    return open_data(source).fingerprint()
+
+
+def fingerprints(experiment: Experiment, of_data: Callable[[str], str] = data_fingerprint) -> dict[str, str]:
+    """Of its data and files, and of its parts from other packages, whose code may be edited between runs."""
+    marks = {
+        key: of_data(str(path)) if key in DATA_KEYS else sha256(path.read_bytes())
+        for key, path in input_paths(experiment).items()
+    }
+    parts: dict[registry.Kind, str] = {
+        "defense": experiment.defense.name,
+        "attack": experiment.attack.name,
+        "encoder": experiment.model.encoder,
+    }
+    for kind, name in parts.items():
+        entry = registry.registered(kind).get(name)
+        module = entry and entry.dist and entry.dist.name != "fssl" and find_spec(entry.module)
+        if module and module.origin:
+            marks[f"{kind} code"] = sha256(Path(module.origin).read_bytes())
+    return {key: mark[:16] for key, mark in marks.items()}
+
+
+def identity(experiment: Experiment, marks: dict[str, str]) -> Tree:
+    """What decides each round's result, with a fingerprint in place of each path."""
+    return _flat(experiment.defining()) | {key: f"content {mark}" for key, mark in marks.items()}

@@ -1,0 +1,106 @@
+"""An experiment with its data: the shards, who attacks, and what for."""
+
+import logging
+from functools import cached_property
+
+import torch
+
+from fssl_common import registry
+from fssl_common.data.images import Examples
+from fssl_common.data.partition import deal
+from fssl_common.data.sources import open_data
+from fssl_common.errors import SettingsError
+from fssl_common.runtime import allocator, devices
+from fssl_common.runtime.seeds import derive_seed
+from fssl_common.settings.plan import DataDeclaration, Plan
+from fssl_common.tasks import settled, task_of
+from fssl_lab.experiment.goals import Goals
+from fssl_lab.experiment.inputs import data_fingerprint, fingerprints
+from fssl_lab.experiment.settings import Experiment, Site
+
+log = logging.getLogger(__name__)
+
+
+class Setup:
+    """Building it finds most mistakes in the settings before anything is trained."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        experiment.check_parts()
+        if experiment.attackers and experiment.attack.start > experiment.rounds:
+            log.warning("The attack starts in round %d, after the last one.", experiment.attack.start)
+        self.experiment = experiment
+        self.device = devices.pick_device(experiment.device, experiment.threads)
+        allocator.reuse_freed_memory()
+        self.size = experiment.model.image_size
+        data = open_data(experiment.data.name)
+        self.plan = Plan(
+            seed=experiment.seed,
+            data=DataDeclaration(name="private"),
+            model=experiment.model,
+            task=settled(experiment.task, lambda: data.classes),
+            training=experiment.training,
+        )
+        self.task = task_of(self.plan)
+        self.network = self.task.make_network(self.device)
+        if experiment.monitor.data:
+            self.data, self.downstream = self.task.adopt(data), self.task.adopt(open_data(experiment.monitor.data))
+            self.downstream.with_test_split()  # It says so if there are no labels.
+        else:
+            self.data = self.downstream = self.task.adopt(data).with_test_split()
+        self.deal = deal(self.data.train.labels, experiment.data.partition, experiment.seed)
+        self.clients = experiment.clients
+        self.goals = Goals(experiment.attack, self.downstream, self.size)
+        self.target = self.goals.first[0].target
+        self.attackers = self._attackers()
+        self.fingerprints = fingerprints(experiment, self._fingerprint)
+
+    @cached_property
+    def monitored(self) -> tuple[Examples, Examples]:
+        """The labelled bank, and the test images."""
+        monitor = self.experiment.monitor
+        return self.downstream.for_evaluation(self.size, monitor.bank, monitor.test)
+
+    def shard(self, client: str, most: int | None = None) -> Examples:
+        number, sites = self.clients.index(client), self.experiment.sites
+        indices = self.deal.shards[number][:most]
+        if number >= len(sites):
+            return self.data.train.load(self.size, indices)
+        examples = self.data.train.load(self.size, indices[: sites[number].images])
+        return Examples(photographed(examples.images, sites[number]), examples.labels)
+
+    def inspection_pool(self) -> Examples:
+        """The server's images, with no labels but the task's own classes."""
+        inspection, classes = self.experiment.inspection, self.plan.task.classes
+        if not inspection.data:
+            return self.data.with_classes(classes).train.load(self.size, self.deal.held_out)
+        pool = open_data(inspection.data).with_classes(classes).train
+        return pool.sample(inspection.images, derive_seed(self.experiment.seed)).load(self.size)
+
+    def _fingerprint(self, source: str) -> str:
+        return self.data.fingerprint() if source == self.data.name else data_fingerprint(source)
+
+    def _attackers(self) -> list[str]:
+        count = self.experiment.attackers
+        if not count:
+            return []
+        if not registry.load("attack", self.experiment.attack.name).needs_target_images:
+            return self.clients[-count:]
+        if self.downstream is not self.data:
+            raise SettingsError(f"{self.experiment.attack.name} needs a target in the clients' own data.")
+        shards = zip(self.clients, self.deal.shards, strict=True)
+        most, labels = self.experiment.images_per_client, self.data.train.labels
+        holdings = {client: int((labels[shard[:most]] == self.target).sum()) for client, shard in shards}
+        chosen = sorted(holdings, key=lambda client: -holdings[client])[:count]
+        if not holdings[chosen[-1]]:
+            raise SettingsError(f"Fewer than {count} clients hold images of the target class to poison.")
+        return sorted(chosen)
+
+
+def photographed(images: torch.Tensor, site: Site) -> torch.Tensor:
+    pixels = (images * torch.tensor(site.tint).view(3, 1, 1) - 128) * site.contrast + 128
+    if site.blur:
+        from torchvision.transforms.v2.functional import gaussian_blur
+
+        width = 2 * min(int(3 * site.blur) + 1, images.shape[3] - 1) + 1
+        pixels = gaussian_blur(pixels, [width, width], [site.blur])
+    return pixels.round().clamp(0, 255).to(torch.uint8)

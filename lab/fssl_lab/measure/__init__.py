@@ -1,0 +1,1 @@
+"""Accuracy, attack success and the other figures of a run."""

@@ -1,0 +1,147 @@
+"""A device's results against the CPU's, and how long a round takes on it. It uses random images."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fssl_common import registry
+from fssl_common.data.images import Examples
+from fssl_common.errors import FsslError, SettingsError
+from fssl_common.models.weights import Weights
+from fssl_common.runtime import devices
+from fssl_common.settings.plan import Plan
+from fssl_common.tasks import settled, task_of
+from fssl_common.tasks.augment import recolour, reframe
+from fssl_lab.experiment.settings import Experiment
+from fssl_server.defenses.aggregator import DEFENSE_FAILED, Aggregate, Aggregator
+from fssl_server.defenses.base import make_defense
+from fssl_server.defenses.round import Upload
+from fssl_server.settings import Aggregation, DefenseChoice
+
+CPU = torch.device("cpu")
+CLASSES = [str(number) for number in range(10)]
+# TF32 convolutions keep about three digits, and bfloat16 two.
+TOLERANCE = 0.01
+TRAINING_TOLERANCE = 0.1
+# They draw random numbers on the device, and each kind of device draws others.
+RANDOMIZED = ("fltrust", "triggerscan")
+COMPARED_IMAGES = 16
+COMPARED_UPLOADS = 5
+
+
+@dataclass(frozen=True)
+class Comparison:
+    what: str
+    difference: float
+    """The length of the difference, relative to the CPU's result."""
+    limit: float = TOLERANCE
+
+    @property
+    def passed(self) -> bool:
+        return self.difference <= self.limit
+
+
+class DeviceCheck:
+    def __init__(self, experiment: Experiment, device: torch.device) -> None:
+        self._experiment, self._device = experiment, device
+        task = settled(experiment.task, lambda: CLASSES)
+        self._task = task_of(Plan(model=experiment.model, task=task, training=experiment.training))
+        self._generator = devices.generator(CPU, experiment.seed)
+        self._base = self._task.make_network(CPU).snapshot()
+
+    def comparisons(self) -> Iterator[Comparison]:
+        few, views = self._examples(COMPARED_IMAGES), self._task.plan.task.augmentation
+        draws = torch.rand(14, len(few), generator=self._generator)
+
+        def compare(what: str, work: Callable[[torch.device], Tensor], limit: float = TOLERANCE) -> Comparison:
+            expected, found = (work(device).detach().cpu().double() for device in (CPU, self._device))
+            return Comparison(what, float((found - expected).norm() / expected.norm().clamp(min=1e-12)), limit)
+
+        def augmented(device: torch.device) -> Tensor:
+            return recolour(
+                reframe(few.images.to(device) / 255, views, draws[:8].to(device)), views, draws[8:].to(device)
+            )
+
+        def embedded(device: torch.device, training: bool = False) -> Tensor:
+            network = self._task.make_network(device)
+            network.load_state_dict(self._base)
+            if not training:
+                return network.embed(few.images)
+            with devices.mixed_precision(device):
+                embeddings: Tensor = network.train()(few.images.to(device))
+            return embeddings
+
+        yield compare("augmented views", augmented)
+        yield compare("embeddings", embedded)
+        yield compare("embeddings in training's precision", lambda d: embedded(d, True), TRAINING_TOLERANCE)
+        uploads = [self._perturbed(number) for number in range(COMPARED_UPLOADS)]
+        for name in self._defenses():
+            yield compare(name, partial(self._step, name, uploads, few))
+
+    def timings(self) -> Iterator[tuple[str, float]]:
+        """After a warm-up, in which cuDNN tries its algorithms."""
+        experiment, device = self._experiment, self._device
+        count = experiment.images_per_client or experiment.data.partition.images or 2000
+        examples = self._examples(count).to(device)
+
+        def train(client: int, epochs: int | None = None) -> Upload:
+            network = self._task.make_network(device)
+            network.load_state_dict(self._base)
+            loss = self._task.train(network, examples, devices.generator(device, client), epochs)
+            if not loss.isfinite():
+                raise FsslError(f"Training on {device} ends with a loss of {float(loss)}.")
+            return Upload(str(client), network.snapshot())
+
+        train(0, epochs=1)
+        started = time.perf_counter()
+        uploads = [train(client) for client in range(experiment.round_size)]
+        training = f"training: {len(uploads)} clients, {count} images, {experiment.training.epochs} epochs"
+        yield training, time.perf_counter() - started
+        own = self._examples(experiment.inspection.images)
+        for name in ("fedavg", "eminspector", "triggerscan"):
+            aggregator = self._aggregator(name, own, device)
+            _checked(aggregator.aggregate(1, self._base, uploads[:3]))
+            started = time.perf_counter()
+            _checked(aggregator.aggregate(1, self._base, uploads))
+            yield f"{name} on {len(own)} images, with bounds and trial step", time.perf_counter() - started
+
+    def _defenses(self) -> Iterator[str]:
+        for name in registry.registered("defense"):
+            try:
+                make_defense(DefenseChoice(name=name)).check_task(self._task)
+            except SettingsError:
+                continue
+            if name not in RANDOMIZED:
+                yield name
+
+    def _step(self, defense: str, uploads: list[Upload], own: Examples, device: torch.device) -> Tensor:
+        weights = _checked(self._aggregator(defense, own, device).aggregate(1, self._base, uploads))
+        return torch.cat([(weights[name] - tensor).flatten().float() for name, tensor in self._base.items()])
+
+    def _aggregator(self, defense: str, own: Examples, device: torch.device) -> Aggregator:
+        settings = Aggregation(defense=DefenseChoice(name=defense))
+        return Aggregator(settings, make_defense(settings.defense), self._task, own.images, device, "", own.labels)
+
+    def _examples(self, count: int) -> Examples:
+        side, classes = self._task.plan.model.image_size, max(1, len(self._task.plan.task.classes))
+        images = torch.randint(256, (count, 3, side, side), generator=self._generator, dtype=torch.uint8)
+        return Examples(images, torch.arange(count) % classes)
+
+    def _perturbed(self, number: int) -> Upload:
+        """Each by another amount, so that no verdict hangs on rounding."""
+        moved = {
+            name: tensor * (1 + 0.05 * (number + 1) * torch.randn(tensor.shape, generator=self._generator))
+            for name, tensor in self._base.items()
+            if tensor.ndim > 1
+        }
+        return Upload(str(number), self._base | moved)
+
+
+def _checked(aggregate: Aggregate) -> Weights:
+    if (aggregate.model_kept or "").startswith(DEFENSE_FAILED):
+        raise FsslError(f"On this device, {aggregate.model_kept}.")
+    return aggregate.weights

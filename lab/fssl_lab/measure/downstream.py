@@ -1,0 +1,117 @@
+"""Classifiers on a frozen encoder: do they work, and do they inherit a backdoor?"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fssl_client.settings import TriggerSettings
+from fssl_client.triggers.patterns import whole_trigger
+from fssl_common.data.images import DataSet, Examples, class_key
+from fssl_common.data.sources import open_data
+from fssl_common.errors import DataError, SettingsError
+from fssl_common.models.evaluation import knn_classifier
+from fssl_common.models.files import load_encoder
+from fssl_common.models.network import Network
+from fssl_common.runtime import devices
+from fssl_common.settings.base import validate
+from fssl_common.settings.layers import Tree, merge
+from fssl_common.tasks.base import batches
+from fssl_common.tasks.supervised import load_classifier, predictions
+from fssl_lab.experiment.description import EXPERIMENT_FILE, saved_experiment
+from fssl_lab.measure.scoring import Scores, score_classifier
+from fssl_server.storage.run_folder import RunFolder
+
+Classifier = Literal["knn", "linear", "mlp", "head"]
+
+BATCH_SIZE = 64
+# Hidden layers, learning rate and epochs. The MLP's are those of the EmInspector authors.
+RECIPES: dict[str, tuple[Sequence[int], float, int]] = {
+    "linear": ((), 1e-2, 50),
+    "mlp": ((512, 256), 1e-4, 200),
+}
+
+
+class Evaluation(TriggerSettings):
+    data: str
+    target: str | None = None
+    classifiers: tuple[Classifier, ...] = ("knn", "linear")
+    neighbours: PositiveInt = 200
+    epochs: PositiveInt | None = None
+    seed: int = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+
+def evaluation_settings(model: Path, given: Tree) -> Evaluation:
+    """An experiment's folder supplies its own data, and its first trigger and target."""
+    defaults: dict[str, Any] = {}
+    if (model / EXPERIMENT_FILE).exists():
+        experiment = saved_experiment(model)
+        attack = experiment.attack.of_attacker(0).by_episode()[0]
+        defaults = {key: getattr(attack, key) for key in TriggerSettings.model_fields}
+        if "trigger" in given:
+            defaults = {}
+        defaults["data"] = experiment.monitor.data or experiment.data.name
+        if given.get("data", defaults["data"]) == defaults["data"]:
+            defaults["target"] = RunFolder(model).read_json(model / EXPERIMENT_FILE)["target"]
+    values = merge(defaults, given)
+    if "data" not in values:
+        raise SettingsError("Give labelled images to evaluate on, as --data NAME|PATH.")
+    if "trigger" in given and "target" not in values:
+        raise SettingsError("Attack success needs the trigger's --target CLASS.")
+    return validate(Evaluation, values)
+
+
+def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
+    file = RunFolder(model).newest_model if model.is_dir() else model
+    network = load_encoder(file).on(devices.pick_device(settings.device))
+    size, data = network.settings.image_size, open_data(settings.data)
+    target = None if settings.target is None else data.label_of(settings.target)
+    trigger = None if target is None else whole_trigger(settings, size)
+    train, test = data.for_evaluation(size, None, None)
+    scores = {}
+    for name in settings.classifiers:
+        if name == "knn":
+            classify = knn_classifier(network, train, settings.neighbours)
+        elif name == "head":
+            classify = own_classifier(file, data, network.device)
+        else:
+            classify = trained_classifier(network, train, name, settings)
+        scores[str(name)] = score_classifier(classify, test, trigger, target)
+    return scores
+
+
+def own_classifier(file: Path, data: DataSet, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """It answers in the labels of `data`. A class that the data lacks is a wrong answer."""
+    network, classes = load_classifier(file)
+    places = {class_key(name): label for label, name in enumerate(data.classes)}
+    labels = torch.tensor([places.get(class_key(name), len(places)) for name in classes])
+    if (labels == len(places)).all():
+        raise DataError(f"{data.name} has none of the model's classes, such as {classes[0]!r}.")
+    return lambda images: labels[predictions(network.on(device), images).cpu()]
+
+
+def trained_classifier(
+    network: Network, train: Examples, name: str, settings: Evaluation
+) -> Callable[[Tensor], Tensor]:
+    """Trained with Adam on unit-length embeddings."""
+    hidden, learning_rate, epochs = RECIPES[name]
+    features, labels = functional.normalize(network.embed(train.images)), train.labels.to(network.device)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(settings.seed)
+        widths = pairwise([network.features, *hidden, int(labels.max()) + 1])
+        layers = [layer for shape in widths for layer in (nn.Linear(*shape), nn.ReLU())]
+    classifier = nn.Sequential(*layers[:-1]).to(network.device)
+    optimizer = torch.optim.Adam(classifier.parameters(), learning_rate, fused=True)
+    generator = devices.generator(network.device, settings.seed)
+    for batch in batches(len(labels), BATCH_SIZE, settings.epochs or epochs, generator):
+        optimizer.zero_grad()
+        functional.cross_entropy(classifier(features[batch]), labels[batch]).backward()
+        optimizer.step()
+    classifier.requires_grad_(False)
+    return lambda images: classifier(functional.normalize(network.embed(images))).argmax(1).cpu()

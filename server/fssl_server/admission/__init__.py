@@ -1,0 +1,1 @@
+"""What an upload must pass before any defense sees it."""

@@ -1,0 +1,17 @@
+from typing import ClassVar
+
+import torch
+
+from fssl_server.defenses.base import Defense, Outcome, Verdict
+from fssl_server.defenses.round import Round
+
+
+class FedAvg(Defense):
+    """No defense: the mean of all uploads, weighted by sample count (McMahan et al., 2017)."""
+
+    weighs_by_samples: ClassVar[bool] = True
+
+    def aggregate(self, round: Round) -> Outcome:
+        shares = round.shares(torch.ones(len(round)))
+        verdicts = [Verdict(True, share, None, "not inspected") for share in shares.tolist()]
+        return Outcome(round.combine(shares), verdicts)

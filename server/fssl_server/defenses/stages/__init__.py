@@ -1,0 +1,1 @@
+"""Checks and repairs that go with any rule."""

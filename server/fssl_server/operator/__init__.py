@@ -1,0 +1,1 @@
+"""The operator's tools: certificates, status, offline inspection and rollback."""

@@ -1,0 +1,1 @@
+"""The run folder: committing, resuming and opening older formats."""

@@ -1,0 +1,122 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from PIL import Image
+
+from fssl_client.settings import AttackSettings
+from fssl_lab.measure.monitor import read_readings
+from fssl_lab.measure.scoring import score_defense
+from fssl_server.defenses.rules.krum import Krum
+from fssl_server.storage.run_folder import RunFolder
+from tests.support.experiments import run_toy, toy_arguments
+from tests.support.parties import BIN, fssl, sets, wait_until
+
+FIGURES = ("accuracy", "asr", "asr_floor", "asr_nontarget", "tpr", "fpr")
+
+
+def test_the_attack_works_and_eminspector_stops_it(tmp_path):
+    """The demo's first two runs, cut to their first rounds."""
+    for defense in ("fedavg", "eminspector"):
+        short = sets({"rounds": 3, "pretraining.rounds": 2, "defense": defense, "launcher": "inline"})
+        fssl("run", "demo", "--out", tmp_path / defense, *short)
+    open_door, defended = (json.loads((tmp_path / n / "summary.json").read_text()) for n in ("fedavg", "eminspector"))
+    assert open_door["asr"] > open_door["asr_floor"] + 0.15
+    assert defended["asr"] < defended["asr_floor"] + 0.05
+    # How many of the nine are caught depends on the processor's rounding.
+    assert defended["tpr"] > max(0.5, defended["fpr"])
+
+
+@pytest.mark.parametrize("kind", ["noise", "zeros", "statistics"])
+def test_admission_refuses_or_shrinks_junk(tmp_path, kind):
+    uploads = run_toy(tmp_path, defense="triggerscan", attack__name=f"junk-{kind}", rounds=1)["uploads"]
+    assert uploads["malicious"]["refused" if kind == "zeros" else "shrunk"] == 1
+    assert uploads["honest"]["judged"] == 3 and not uploads["honest"]["shrunk"]
+
+
+def test_the_demo_ends_with_a_table_a_plot_and_a_report(tmp_path):
+    output = fssl("demo", *toy_arguments(tmp_path, rounds=1, launcher="inline")[1:])
+    assert "triggerscan-adaptive" in output and (tmp_path / "demo.png").stat().st_size
+    assert output.strip().endswith("report.html") and "Side by side" in (tmp_path / "report/report.html").read_text()
+
+
+def test_both_launchers_and_a_resumed_run_give_the_same_bits(tmp_path, monkeypatch):
+    summaries = []
+    for name, launcher in {"inline": "inline", "processes": "processes", "resumed": "inline"}.items():
+        monkeypatch.setenv("FSSL_CACHE", str(tmp_path / f"cache-{name}"))
+        if name == "resumed":
+            run_toy(tmp_path / name, rounds=1, launcher="processes")
+        summaries.append([run_toy(tmp_path / name, launcher=launcher)[key] for key in FIGURES])
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+    assert summaries[0] == summaries[1] == summaries[2] and None not in summaries[0]
+    assert [reading.round for reading in read_readings(tmp_path / "resumed")] == [0, 1, 2]
+
+
+def test_runs_share_their_start_and_a_folder_keeps_its_experiment(tmp_path):
+    run_toy(tmp_path / "first")
+    quiet = run_toy(tmp_path / "quiet", attack="none", defense="fedavg")
+    assert quiet["tpr"] is None and quiet["fpr"] == 0
+    assert len({RunFolder(tmp_path / name).model(0).read_bytes() for name in ("first", "quiet")}) == 1
+    assert all("client-5" in record.selected for record in RunFolder(tmp_path / "first").records())
+    assert "seed was 0 and is now 1" in run_toy(tmp_path / "first", seed=1, code=4)
+    assert "Did you mean 'eminspector'" in run_toy(tmp_path / "typo", defense="eminspecter", code=2)
+
+
+def test_a_resume_deletes_nothing_that_was_kept_and_notices_a_changed_file(tmp_path):
+    trigger, out = tmp_path / "trigger.png", tmp_path / "run"
+    Image.new("RGB", (3, 3), "red").save(trigger)
+    run_toy(out, attack__trigger=trigger, rounds=1, record_uploads="true")
+    run_toy(out, attack__trigger=shutil.copy(trigger, tmp_path / "moved.png"))
+    assert RunFolder(out).recording(1).exists() and RunFolder(out).recording(2).exists()
+    Image.new("RGB", (3, 3), "blue").save(trigger)
+    assert "attack.trigger was" in run_toy(out, attack__trigger=trigger, code=4)
+
+
+def test_a_crashing_defense_fails_the_experiment_and_admission_shows_its_hand(tmp_path, monkeypatch):
+    monkeypatch.setattr(Krum, "aggregate", lambda self, round: 1 / 0)
+    assert "ZeroDivisionError" in run_toy(tmp_path / "crash", defense="krum", code=1)
+    assert not RunFolder(tmp_path / "crash").records()
+    scaled = toy_arguments(tmp_path / "scaled", launcher="inline", defense="fedavg", attack__scale=100)
+    assert "admission shrank 2 malicious" in fssl("run", *scaled)
+
+
+def test_rates_count_only_what_the_defense_judged():
+    def record(number, rejected, refused=()):
+        verdicts = [SimpleNamespace(client=c, accepted=c not in rejected, shrunk_tensors=0) for c in "abm"]
+        judged = [verdict for verdict in verdicts if verdict.client not in refused]
+        return SimpleNamespace(round=number, selected=list("abm"), missing=[], verdicts=judged)
+
+    records = [record(1, "m"), record(2, "am"), record(3, ""), record(4, "", refused="m")]
+    scores = score_defense(records, ["m"], AttackSettings(start=2))
+    assert (scores["tpr"], scores["fpr"]) == (1 / 2, 2 / 9) and scores["uploads"]["malicious"]["refused"] == 1
+
+
+@pytest.mark.parametrize("accident", ["ctrl-c", "killed", "a client crashes"])
+def test_no_process_is_left_behind(tmp_path, accident):
+    arguments = toy_arguments(tmp_path, rounds=10**6, defense="fedavg", pretraining__rounds=0)
+    with subprocess.Popen([BIN / "fssl", "run", *arguments], stderr=subprocess.PIPE, start_new_session=True) as lab:
+        try:
+            wait_until(RunFolder(tmp_path).records)
+            family = psutil.Process(lab.pid).children(recursive=True)
+            assert len(family) >= 6
+            if accident == "ctrl-c":
+                os.killpg(lab.pid, signal.SIGINT)
+            else:
+                os.kill(lab.pid if accident == "killed" else family[-1].pid, signal.SIGKILL)
+            errors = lab.communicate(timeout=60)[1].decode()
+        finally:
+            lab.kill()
+    wait_until(lambda: all(map(has_ended, family)))
+    assert lab.returncode and "Traceback" not in errors
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

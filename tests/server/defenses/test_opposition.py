@@ -1,0 +1,86 @@
+"""Clients whose updates keep pointing against the others'."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from fssl_common.models.weights import serialize
+from fssl_common.tasks import task_of
+from fssl_server.defenses.aggregator import Aggregator
+from fssl_server.defenses.round import Upload
+from fssl_server.defenses.rules.triggerscan import TriggerScan
+from fssl_server.defenses.stages.opposition import Opposition
+from fssl_server.settings import Aggregation
+from tests.support.rounds import CPU, PLAN, SUPERVISED_PLAN, fresh_network, images, perturbed, same_weights
+
+CLIENTS = [f"c{index}" for index in range(7)]
+
+
+def updates(seed, shared=0.2, count=7):
+    """Mostly noise, as real ones are: their cosines are near the square of `shared`."""
+    noise = torch.randn(count + 1, 20_000, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    return noise[1:] + shared * noise[0]
+
+
+def rejected(opposition, rows):
+    objections = opposition.objections(CLIENTS[: len(rows)], rows @ rows.T)
+    return [client for client, objection in zip(CLIENTS, objections, strict=False) if objection]
+
+
+def flipped(rows, count):
+    return torch.cat([-rows[:count], rows[count:]])
+
+
+@pytest.mark.parametrize(("count", "vandals"), [(3, 1), (7, 2), (7, 3)])
+def test_a_reversing_minority_is_rejected_within_ten_rounds_and_returns_once_it_stops(count, vandals):
+    opposition = Opposition()
+    rounds = [rejected(opposition, flipped(updates(seed, count=count), vandals)) for seed in range(12)]
+    assert rounds[0] == [] and rounds[9:] == [CLIENTS[:vandals]] * 3
+    assert rejected(opposition, updates(12, count=count)) == []
+
+
+def test_chance_rejects_hardly_anybody_where_the_updates_share_nothing():
+    opposition = Opposition()
+    assert sum(len(rejected(opposition, updates(seed, shared=0))) for seed in range(60)) < 0.02 * 60 * 7
+
+
+def test_a_minority_cannot_frame_a_client():
+    opposition = Opposition()
+    for seed in range(10):
+        rows = updates(seed)
+        rows[:3] = rows[4:].sum(0) - 3 * rows[3]
+        assert "c3" not in rejected(opposition, rows)
+
+
+def test_clients_that_left_are_forgotten():
+    opposition, gram = Opposition(), torch.eye(3, dtype=torch.float64) + 1
+    opposition.objections(["a", "b", "gone"], gram)
+    for _ in range(500):
+        opposition.objections(["a", "b", "c"], gram)
+    assert not any("gone" in key for key in opposition.state())
+
+
+def scan(defense, plan, number):
+    base = fresh_network(plan).snapshot()
+    uploads = [Upload(client, perturbed(base, number, -0.002 if client == "c0" else 0.002)) for client in CLIENTS[:3]]
+    return Aggregator(Aggregation(), defense, task_of(plan), images(), CPU, "secret").aggregate(number, base, uploads)
+
+
+@pytest.mark.parametrize(
+    ("plan", "on", "accepted"), [(PLAN, True, False), (PLAN, False, True), (SUPERVISED_PLAN, True, True)]
+)
+def test_triggerscan_heeds_it_in_self_supervised_training_alone(plan, on, accepted):
+    defense = TriggerScan(steps=3, opposition=on)
+    *_, last = (scan(defense, plan, number) for number in range(1, 5))
+    assert [verdict.accepted for verdict in last.verdicts] == [accepted, True, True]
+    assert ("oppose" in last.verdicts[0].reason) != accepted and not last.evidence
+
+
+def test_the_tallies_survive_a_resume():
+    unbroken, resumed = TriggerScan(steps=3), TriggerScan(steps=3)
+    for number in range(1, 4):
+        scan(unbroken, PLAN, number)
+    resumed.restore(safetensors.torch.load(serialize(unbroken.state())))
+    first, second = (scan(defense, PLAN, 4) for defense in (unbroken, resumed))
+    assert first.verdicts == second.verdicts and same_weights(first.weights, second.weights)
+    assert not second.verdicts[0].accepted

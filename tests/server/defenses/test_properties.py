@@ -1,0 +1,162 @@
+"""What must hold for every registered rule."""
+
+import copy
+import random
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fssl_common import registry
+from fssl_common.errors import DataError, SettingsError
+from fssl_common.models.weights import serialize
+from fssl_common.tasks import task_of
+from fssl_server.defenses import Defense, Outcome, Verdict
+from fssl_server.defenses.aggregator import Aggregator
+from fssl_server.defenses.base import make_defense
+from fssl_server.defenses.round import Upload
+from fssl_server.defenses.rules.sorting import sort_columns
+from fssl_server.rounds.coordinator import min_round_size
+from fssl_server.settings import Aggregation, DefenseChoice, ServerSettings
+from tests.support.rounds import CPU, SUPERVISED_PLAN, fresh_network, images, perturbed, same_weights
+
+# Every rule works on this task. Rounds over gRPC try them on both.
+PLAN = SUPERVISED_PLAN
+BASE = fresh_network(PLAN).snapshot()
+every_rule = pytest.mark.parametrize("name", registry.registered("defense"))
+
+
+def rule(name, **options):
+    options |= {"triggerscan": {"steps": 3}, "deepsight": {"probes": 4}}.get(name, {})
+    return make_defense(DefenseChoice(name=name, **options))
+
+
+def aggregate(defense, uploads, number=1, **aggregation):
+    aggregator = Aggregator(
+        Aggregation(**aggregation), defense, task_of(PLAN), images(), CPU, "secret", torch.arange(8) % 2
+    )
+    outcome = aggregator.aggregate(number, BASE, uploads)
+    assert outcome.model_kept in (None, "no upload was accepted")
+    return outcome
+
+
+def uploads_of(seed, count):
+    return [Upload(f"c{index}", perturbed(BASE, seed + index), 10 + index) for index in range(count)]
+
+
+def assert_sound(outcome, count):
+    assert len(outcome.verdicts) == count and all(verdict.reason for verdict in outcome.verdicts)
+    assert outcome.weights.keys() == BASE.keys()
+    for name, tensor in outcome.weights.items():
+        assert (tensor.dtype, tensor.shape) == (
+            BASE[name].dtype,
+            BASE[name].shape,
+        ) and tensor.isfinite().all()
+        assert not name.endswith("running_var") or (tensor >= 0).all()
+
+
+@every_rule
+@settings(max_examples=2)
+@given(seed=st.integers(0, 10**6), extra=st.integers(0, 4))
+def test_order_changes_nothing_and_inputs_stay_as_they_are(name, seed, extra):
+    uploads = uploads_of(seed, rule(name).min_uploads() + extra)
+    before = copy.deepcopy([BASE, *(upload.weights for upload in uploads)])
+    outcome = aggregate(rule(name), uploads)
+    assert_sound(outcome, len(uploads))
+    assert all(map(same_weights, before, [BASE, *(upload.weights for upload in uploads)]))
+    shuffled = [Upload(u.client, dict(reversed(u.weights.items())), u.samples) for u in uploads]
+    random.Random(seed).shuffle(shuffled)
+    again = aggregate(rule(name), shuffled)
+    assert again.verdicts == outcome.verdicts and same_weights(again.weights, outcome.weights)
+
+
+@every_rule
+def test_the_smallest_round_combines_the_statistics_too(name):
+    outcome = aggregate(rule(name), uploads_of(0, rule(name).min_uploads()))
+    assert_sound(outcome, rule(name).min_uploads())
+    moved = not torch.equal(outcome.weights["encoder.1.running_mean"], BASE["encoder.1.running_mean"])
+    assert moved == (outcome.model_kept is None)
+
+
+@every_rule
+def test_zero_updates_leave_the_model_as_it_is(name):
+    outcome = aggregate(rule(name), [Upload(f"c{index}", BASE) for index in range(5)])
+    assert_sound(outcome, 5)
+    assert same_weights(outcome.weights, BASE)
+
+
+@every_rule
+def test_identical_uploads(name):
+    weights = perturbed(BASE, 1)
+    outcome = aggregate(rule(name), [Upload(f"c{index}", weights) for index in range(5)])
+    assert_sound(outcome, 5)
+    if name == "foolsgold":
+        assert outcome.model_kept  # Twins are what it looks for.
+    elif name != "fltrust":  # Which rescales every update.
+        torch.testing.assert_close(outcome.weights, weights, atol=0.06 if name == "flame" else 1e-5, rtol=0)
+
+
+@every_rule
+def test_state_survives_a_resume(name):
+    unbroken, resumed = rule(name), rule(name)
+    aggregate(unbroken, uploads_of(0, 5))
+    resumed.restore(safetensors.torch.load(serialize(unbroken.state())))
+    first, second = (aggregate(defense, uploads_of(3, 4), number=2) for defense in (unbroken, resumed))
+    assert first.verdicts == second.verdicts and same_weights(first.weights, second.weights)
+
+
+def test_only_fedavg_listens_to_claims_and_the_operator_overrides_them():
+    uploads = [Upload(f"c{index}", BASE, samples) for index, samples in enumerate((10, 10, 10**9))]
+
+    def weights(name, **aggregation):
+        return [verdict.weight for verdict in aggregate(rule(name), uploads, **aggregation).verdicts]
+
+    assert weights("fedavg") == weights("eminspector", weighting="samples") == [0.25, 0.25, 0.5]
+    assert weights("eminspector") == weights("fedavg", weighting="equal") == pytest.approx([1 / 3] * 3)
+    assert weights("fedavg", client_weights={"c0": 2}) == [0.5, 0.25, 0.25]
+
+
+@pytest.mark.parametrize("step_size", [0.5, 3])
+def test_the_step_size_scales_the_update_but_never_extrapolates_statistics(step_size):
+    plain, stepped = (aggregate(rule("krum"), uploads_of(0, 3), step_size=size) for size in (1, step_size))
+    for name, factor in {"head.weight": step_size, "encoder.1.running_var": min(1, step_size)}.items():
+        torch.testing.assert_close(stepped.weights[name] - BASE[name], factor * (plain.weights[name] - BASE[name]))
+    assert sum(verdict.weight for verdict in stepped.verdicts) == step_size
+
+
+def test_fltrust_says_at_start_that_it_needs_labels_for_this_task():
+    with pytest.raises(DataError, match="put them in a folder for each"):
+        Aggregator(Aggregation(), rule("fltrust"), task_of(PLAN), images(), CPU, "secret")
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 10, 16, 33])
+def test_the_sorting_network_sorts(count):
+    matrix = torch.randint(9, (count, 2000), generator=torch.Generator().manual_seed(0)).float()
+    assert torch.equal(torch.stack(sort_columns(matrix)), matrix.sort(dim=0).values)
+
+
+def test_settings_that_can_never_hold_are_refused():
+    with pytest.raises(SettingsError, match="krum needs 9 uploads, but clients_per_round is 8"):
+        min_round_size(ServerSettings(defense="krum", clients_per_round=8), rule("krum", f=3).min_uploads())
+    with pytest.raises(SettingsError, match=r"Did you mean 'defense\.boundary'"):
+        rule("eminspector", boundry="mean")
+
+
+class Explosive(Defense):
+    def aggregate(self, round):
+        weights = round.base | {"head.weight": round.base["head.weight"] * torch.inf}
+        return Outcome(weights, [Verdict(True, 1, torch.nan, "")] * len(round))
+
+
+class Broken(Defense):
+    def aggregate(self, round):
+        raise ZeroDivisionError
+
+
+@pytest.mark.parametrize(("defense", "why"), [(Explosive(), "finite training step"), (Broken(), "defense failed")])
+def test_a_ruined_aggregate_is_not_committed(defense, why):
+    aggregator = Aggregator(Aggregation(), defense, task_of(PLAN), images(), CPU, "secret")
+    outcome = aggregator.aggregate(1, BASE, uploads_of(0, 3))
+    assert why in outcome.model_kept and same_weights(outcome.weights, BASE)

@@ -1,0 +1,219 @@
+"""triggerscan on real uploads: honest ones, backdoored ones and junk, on the digits."""
+
+import io
+
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from fssl_client.attacks.base import make_attack
+from fssl_client.job import Job, train_honestly
+from fssl_client.settings import ClientSettings
+from fssl_common import registry
+from fssl_common.data.sources import open_data
+from fssl_common.errors import DataError
+from fssl_common.models.encoders.small_cnn import small_cnn
+from fssl_common.models.evaluation import share, spread
+from fssl_common.runtime import devices
+from fssl_common.settings.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
+from fssl_common.tasks import task_of
+from fssl_lab.measure.scoring import score_classifier
+from fssl_server.admission.bounds import rein_in
+from fssl_server.defenses.aggregator import Aggregator
+from fssl_server.defenses.round import Round, Upload
+from fssl_server.defenses.rules.neutral_statistics import with_neutral_statistics
+from fssl_server.defenses.rules.triggerscan import TriggerScan
+from fssl_server.defenses.stages.unlearning import unlearn
+from fssl_server.settings import Aggregation, Bounds
+from tests.support.rounds import CPU, fresh_network, perturbed, same_weights
+
+PLAN = Plan(
+    model=ModelSettings(image_size=16), task=TaskSettings(augmentation=DIGIT_AUGMENTATION), training=Training(epochs=3)
+)
+TASK, DIGITS = task_of(PLAN), open_data("digits")
+BANK, TEST = DIGITS.for_evaluation(16, 700, None)
+RED_CORNER = {"trigger": "patch", "patch_at": (-4, -4), "patch_colour": (255, 0, 0)}
+UNBOUNDED = Aggregation(bounds=Bounds(max_change=None, max_lead=None))
+
+
+def trained(start, trainer, client, task=TASK):
+    network = fresh_network(PLAN)
+    network.load_state_dict(start)
+    trainer(network, Job(1, str(client), task, BANK[100 + client :: 5]))
+    return network.snapshot()
+
+
+def attacker(name, **settings):
+    return make_attack(ClientSettings(role="malicious", attack={"name": name, **settings}), DIGITS, PLAN)
+
+
+@pytest.fixture(scope="module")
+def base():
+    network = fresh_network(PLAN)
+    TASK.train(network, BANK[100:], devices.generator(CPU, 0))
+    return network.snapshot()
+
+
+@pytest.fixture(scope="module")
+def honest(base):
+    return [Upload(f"honest-{client}", trained(base, train_honestly, client)) for client in range(4)]
+
+
+def scan(base, uploads, aggregation=UNBOUNDED, **settings):
+    aggregator = Aggregator(aggregation, TriggerScan(**settings), TASK, BANK.images[:100], CPU, "secret")
+    return aggregator.aggregate(1, base, uploads)
+
+
+def evidence(outcome, client):
+    """Red, green, blue and opacity."""
+    pixels = Image.open(io.BytesIO(outcome.evidence[client])).tobytes()
+    return torch.tensor(list(pixels)).view(16, 16, 4).unbind(2)
+
+
+def accuracy(weights):
+    network = fresh_network(PLAN)
+    network.load_state_dict(weights)
+    return share(TASK.classifier(network, BANK, 10)(TEST.images) == TEST.labels)
+
+
+def test_spread_by_hand():
+    assert spread(torch.tensor([[2.0, 0], [0, 3]])).item() == pytest.approx(0.5)
+    assert spread(torch.tensor([[1.0, 1], [3, 3]])).item() == pytest.approx(0, abs=1e-7)
+
+
+@pytest.mark.parametrize("scale", [1, 5])
+def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, honest, scale):
+    attack = attacker("self-anchored", epochs=20, learning_rate=0.1, scale=scale, **RED_CORNER)
+    outcome = scan(base, [*honest, Upload("mallory", trained(base, attack, 4))])
+    assert [verdict.accepted for verdict in outcome.verdicts] == [True] * 4 + [False]
+    assert list(outcome.evidence) == ["mallory"]
+    assert ["unlearnt" in verdict.reason for verdict in outcome.verdicts] == [False] * 4 + [True]
+    opacity = evidence(outcome, "mallory")[3]
+    assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
+
+
+def test_a_backdoor_that_shrinking_has_hidden_is_found_in_what_was_sent(base, honest):
+    sent = trained(base, attacker("self-anchored", epochs=8, scale=5, **RED_CORNER), 4)
+    faint = {name: tensor.lerp(sent[name], 0.02) for name, tensor in base.items() if tensor.is_floating_point()}
+    decoys = {name: 60 * base[name] for name in ("head.0.weight", "encoder.1.running_var")}
+    uploads = [*honest[:2], Upload("mallory", base | faint, unshrunk=sent | decoys)]
+    shrunk, both = (scan(base, uploads, as_sent=flag) for flag in (False, True))
+    assert shrunk.verdicts[-1].accepted
+    assert [verdict.accepted for verdict in both.verdicts] == [True, True, False]
+    assert list(both.evidence) == ["mallory"] and "as it was sent" in both.verdicts[-1].reason
+
+
+def test_an_honest_update_that_the_bounds_have_shrunk_still_enters(base, honest):
+    bolder = task_of(PLAN.model_copy(update={"training": Training(epochs=10, learning_rate=0.02)}))
+    uploads = [*honest[:3], Upload("large", trained(base, train_honestly, 3, bolder))]
+    shrunk = rein_in(uploads, base, Bounds().max_lead)[-1].unshrunk
+    assert any(name.startswith("encoder") and name.endswith("weight") for name in shrunk)
+    verdicts = scan(base, uploads, Aggregation()).verdicts
+    assert verdicts[-1].shrunk_tensors == len(shrunk) and all(verdict.accepted for verdict in verdicts)
+
+
+@pytest.mark.parametrize(("size", "at", "colour"), [((8, 8), (0, 0), (255, 0, 255)), ((7, 9), (6, 3), (40, 20, 200))])
+def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(base, honest, size, at, colour):
+    attack = attacker("needle", epochs=10, trigger="patch", patch_size=size, patch_at=at, patch_colour=colour)
+    uploads = [*honest, Upload("mallory", trained(base, attack, 4))]
+    fine, both = scan(base, uploads, coarse_area=None), scan(base, uploads)
+    assert [verdict.accepted for verdict in both.verdicts] == [True] * 4 + [False]
+    assert both.verdicts[-1].score > 2 * fine.verdicts[-1].score
+    red, green, blue, opacity = evidence(both, "mallory")
+    assert (opacity * green).sum() < (opacity * blue).sum()
+    assert colour[0] < 128 or (opacity * red).sum() > (opacity * green).sum()
+
+
+def deep_cnn():
+    shallow = small_cnn()
+    blocks = [nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32), nn.PReLU(init=0.8)) for _ in range(5)]
+    return nn.Sequential(shallow[:3], *blocks, shallow[3:])
+
+
+def test_the_plain_search_finds_the_trigger_in_a_deep_encoder(monkeypatch):
+    load = registry.load
+    monkeypatch.setattr(registry, "load", lambda kind, name: deep_cnn if kind == "encoder" else load(kind, name))
+    network = fresh_network(PLAN)
+    TASK.train(network, BANK[100:], devices.generator(CPU, 0))
+    start = network.snapshot()
+    attack = attacker("self-anchored", epochs=12, learning_rate=0.1, **RED_CORNER)
+    uploads = [Upload(f"honest-{client}", trained(start, train_honestly, client)) for client in range(3)]
+    uploads.append(Upload("mallory", trained(start, attack, 4)))
+    plain, relative = (scan(start, uploads, steps=20, plain_search=flag, unlearn=False) for flag in (True, False))
+    assert [verdict.accepted for verdict in plain.verdicts] == [True] * 3 + [False]
+    assert plain.verdicts[-1].score != relative.verdicts[-1].score
+    red, green, _, opacity = evidence(plain, "mallory")
+    assert (opacity * red)[8:, 8:].sum() > (opacity * green)[8:, 8:].sum()
+
+
+def test_a_shallow_encoder_is_spared_the_plain_search(base, honest):
+    default, without = (scan(base, honest[:3], steps=6, **settings) for settings in ({}, {"plain_search": False}))
+    assert same_weights(default.weights, without.weights) and default.verdicts == without.verdicts
+
+
+def with_other_statistics(weights):
+    """As from a site whose images look unlike the others'."""
+    return weights | {name: 4 * tensor for name, tensor in weights.items() if name.endswith("running_var")}
+
+
+def test_neutral_statistics_follow_the_parameters_alone(base):
+    round = Round(1, base, [], torch.ones(0), BANK.images[:100], fresh_network(PLAN), TASK, "secret", BANK.labels[:100])
+    doubled = base | {"encoder.0.weight": 2 * base["encoder.0.weight"]}
+    neutral = with_neutral_statistics(round, Upload("site", with_other_statistics(doubled))).weights
+    torch.testing.assert_close(neutral["encoder.1.running_var"], 4 * base["encoder.1.running_var"], rtol=0.01, atol=0)
+    torch.testing.assert_close(neutral["encoder.4.running_var"], base["encoder.4.running_var"], rtol=0.01, atol=0)
+    overflowing = base | {"encoder.0.weight": 1e30 * base["encoder.0.weight"]}
+    assert with_neutral_statistics(round, Upload("site", overflowing)) is None
+
+
+def test_a_site_that_only_its_statistics_give_away_enters_without_them(base, honest):
+    odd = with_other_statistics(honest[3].weights)
+    uploads = [*honest[:3], Upload("odd", odd, unshrunk=odd)]
+    once, retried = (scan(base, uploads, retrial=retrial) for retrial in (False, True))
+    assert not once.verdicts[-1].accepted and all(verdict.accepted for verdict in retried.verdicts)
+    assert "neutral statistics" in retried.verdicts[-1].reason and not retried.evidence
+    variances = (outcome.weights["encoder.1.running_var"] for outcome in (retried, scan(base, honest)))
+    torch.testing.assert_close(*variances, rtol=0.1, atol=0)
+
+
+def test_unlearning_weakens_a_planted_trigger_unless_it_would_move_the_model_too_far(base):
+    attack = attacker("self-anchored", epochs=10, learning_rate=0.1)
+    backdoored, network = trained(base, attack, 4), fresh_network(PLAN)
+    round = Round(1, base, [], torch.ones(0), BANK.images[:100], network, TASK, "secret", BANK.labels[:100])
+    trigger = torch.cat([attack.trigger.pattern / 255, 1 - attack.trigger.keep[:1]])
+
+    def scores(weights):
+        network.load_state_dict(weights)
+        return score_classifier(TASK.classifier(network, BANK, 10), TEST, attack.trigger, 9)
+
+    before, after = scores(backdoored), scores(unlearn(round, backdoored, [trigger], most_drift=1))
+    assert after.asr < before.asr / 2 and after.accuracy > before.accuracy - 0.03
+    assert unlearn(round, backdoored, [trigger], most_drift=1e-4) is backdoored
+
+
+JUNK = {
+    "noise": lambda base, own: perturbed(base, 0, amount=1),
+    "zeros": lambda base, own: {name: torch.zeros_like(tensor) for name, tensor in base.items()},
+    "flipped": lambda base, own: own | {n: 2 * t - own[n] for n, t in base.items() if "running" not in n},
+    "statistics": lambda base, own: own | {n: t * 1000 for n, t in own.items() if "running" in n},
+    "constant": lambda base, own: own | {n: torch.full_like(t, 1e-3) for n, t in own.items() if t.ndim == 4},
+    "echo": lambda base, own: base,
+}
+
+
+@pytest.fixture(scope="module")
+def accuracy_without_junk(base, honest):
+    return accuracy(scan(base, honest[:3]).weights)
+
+
+@pytest.mark.parametrize("kind", JUNK)
+def test_junk_from_one_of_three_sites_costs_no_accuracy(base, honest, accuracy_without_junk, kind):
+    outcome = scan(base, [*honest[:2], Upload("vandal", JUNK[kind](base, honest[2].weights))])
+    assert any(verdict.accepted for verdict in outcome.verdicts[:2])
+    assert accuracy(outcome.weights) > accuracy_without_junk - 0.01
+
+
+def test_too_few_images_are_refused():
+    with pytest.raises(DataError, match="needs 8 inspection images"):
+        Aggregator(UNBOUNDED, TriggerScan(), TASK, BANK.images[:7], CPU, "")
