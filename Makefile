@@ -15,10 +15,10 @@ demo: install
 	$(BIN)/fssl demo
 
 test: install
-	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not cluster'
+	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not cluster and not slow'
 
 test-cluster: install
-	$(BIN)/pytest -q -m cluster
+	$(BIN)/pytest -q -m 'cluster or slow'
 
 benchmarks: install $(FLOWER)/.installed
 	$(BIN)/python -m benchmarks --flower $(FLOWER) --data '$(DATA)'

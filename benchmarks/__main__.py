@@ -9,6 +9,7 @@ import torch
 from benchmarks import parts, rounds, rules, starts, training
 from benchmarks.measuring import Setup
 from fssl_common.runtime import devices
+from fssl_common.runtime.limits import usable_cores
 from fssl_common.runtime.tables import render_table
 
 GROUPS = {
@@ -37,7 +38,7 @@ def main():
         parser.error("--repeats is 1 or more.")
     print(", ".join(f"{key}: {value}" for key, value in devices.hardware(torch.device("cpu")).items()), flush=True)
     for name in chosen:
-        torch.set_num_threads(devices.usable_cores())
+        torch.set_num_threads(usable_cores())
         # Not in /tmp, which may be memory: a commit is meant to reach a disk.
         with tempfile.TemporaryDirectory(prefix=".benchmark-", dir=".") as folder:
             rows = list(GROUPS[name](Setup(flower, arguments.data, arguments.repeats, Path(folder).absolute())))

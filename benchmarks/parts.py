@@ -10,6 +10,7 @@ from fssl_common.data.images import Examples
 from fssl_common.models.weights import serialize
 from fssl_common.runtime import allocator
 from fssl_common.runtime.files import write_atomically
+from fssl_common.settings.plan import Augmentation
 from fssl_common.tasks import task_of
 from fssl_common.tasks.augment import augment
 from fssl_common.tasks.simclr import contrastive_loss
@@ -32,8 +33,8 @@ def of_a_round(setup):
     """On one thread. gRPC's own transport is the bare round, less its two hashes."""
     torch.set_num_threads(1)
     case, path = Case(setup.folder), setup.folder / "0"
-    file, admission = path.read_bytes(), Admission(case.network, case.images, Bounds(), path.read_bytes())
-    aggregator = Aggregator(Aggregation(), FedAvg(), case.task, case.images, CPU, "")
+    file, admission = path.read_bytes(), Admission(case.inspector, Bounds(), path.read_bytes())
+    aggregator = Aggregator(Aggregation(), FedAvg(), case.inspector)
     uploads = [admission.read(u.client, 1, setup.folder / u.client, case.base) for u in case.uploads]
 
     def through_protobuf():
@@ -52,7 +53,7 @@ def of_a_round(setup):
         "the clients' arrays": (lambda: safetensors.numpy.save(safetensors.numpy.load(file)), 10),
         "spooling to disk": (lambda: (setup.folder / "spool").write_bytes(file), 10),
         "admission": (lambda: admission.read("", 1, path, case.base), 10),
-        "bounds, mean and trial step": (lambda: aggregator.aggregate(1, case.base, uploads), 1),
+        "bounds, mean and health check": (lambda: aggregator.aggregate(1, case.base, uploads), 1),
         "the commit": (commit, 1),
     }
     return rows("these parts of a round", parts, setup.repeats)
@@ -69,7 +70,7 @@ def of_a_step(setup):
     views = pairs / 255
     parts = {
         "taking the batch": (lambda: examples[batch].images.repeat(2, 1, 1, 1), 1),
-        "the views": (lambda: augment(pairs, PLAN.task.augmentation, generator), 1),
+        "the views": (lambda: augment(pairs, Augmentation(), generator), 1),
         "normalizing": (lambda: network(views), 1),
         "the loss": (lambda: contrastive_loss(projections, 0.5).backward(), 1),
     }

@@ -61,9 +61,11 @@ def ours(setup, defense, uploads, rounds, decode=False):
         wait_for(server, address)
         for first in range(CLIENTS):
             start(*PARTIES, "clients", address, decode, *(f"c{number}" for number in range(first, uploads, CLIENTS)))
-        assert server.wait() == 0
+        server.wait()  # With an error, since these clients change nothing.
     records = folder.records()
-    assert all(len(record.verdicts) == uploads and not record.model_kept for record in records)
+    assert len(records) == rounds and all(
+        len(record.verdicts) == uploads and not record.model_kept for record in records
+    )
     ends = [folder.model(record.round).stat().st_mtime for record in records]
     shutil.rmtree(folder.path)
     return records, ends, peaks

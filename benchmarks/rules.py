@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from benchmarks.measuring import FLOWER_SIDE, Row, in_turns, processes, seconds
-from fssl_common.data.images import UNLABELLED
 from fssl_common.models.weights import read_weights, serialize
 from fssl_common.settings.plan import ModelSettings, Plan
 from fssl_common.tasks import task_of
 from fssl_server.defenses.base import make_defense
-from fssl_server.defenses.round import Round, Upload
+from fssl_server.defenses.round import Inspector, Round, Upload
 from fssl_server.settings import DefenseChoice
 
 UPLOADS = 10
@@ -27,6 +26,7 @@ class Case:
         self.network = self.task.make_network(torch.device("cpu"))
         self.base, self.uploads = self.network.snapshot(), []
         self.images = torch.randint(256, (100, 3, 32, 32), dtype=torch.uint8)
+        self.inspector = Inspector(self.network, self.images, None, self.task)
         self.real_valued = [name for name, tensor in self.base.items() if tensor.is_floating_point()]
         for number in range(UPLOADS):
             moved = {name: self.base[name] + 0.01 * torch.randn(self.base[name].shape) for name in self.real_valued}
@@ -34,8 +34,7 @@ class Case:
             self.uploads.append(Upload(str(number), read_weights(folder / str(number))))
 
     def aggregate(self, defense):
-        priors, labels = torch.ones(len(self.uploads)).double(), torch.full((len(self.images),), UNLABELLED)
-        round = Round(1, self.base, self.uploads, priors, self.images, self.network, self.task, "", labels)
+        round = Round(self.base, self.uploads, self.inspector)
         return make_defense(DefenseChoice(name=defense)).aggregate(round).weights
 
 

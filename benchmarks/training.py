@@ -12,6 +12,7 @@ from fssl_common.data.images import Examples
 from fssl_common.data.sources import open_data
 from fssl_common.models.evaluation import share
 from fssl_common.runtime import allocator, devices
+from fssl_common.runtime.limits import usable_cores
 from fssl_common.settings.plan import ModelSettings, Plan
 from fssl_common.tasks import task_of
 from fssl_common.tasks.simclr import contrastive_loss
@@ -46,7 +47,7 @@ class TwoViews(Dataset):
 def train_as_usual(network, images, epochs, workers, threads):
     """It gets fssl's memory layout, optimizer and allocator settings, so only the views differ."""
     torch.set_num_threads(threads)
-    training = PLAN.training
+    training, temperature = PLAN.training, task_of(PLAN).temperature
     loader = DataLoader(
         TwoViews(images), training.batch_size, True, num_workers=workers, persistent_workers=workers > 0
     )
@@ -55,14 +56,14 @@ def train_as_usual(network, images, epochs, workers, threads):
         for views in loader:
             batch = torch.cat(views).contiguous(memory_format=torch.channels_last)
             optimizer.zero_grad()
-            contrastive_loss(network.head(network.encoder(batch)), PLAN.task.temperature).backward()
+            contrastive_loss(network.head(network.encoder(batch)), temperature).backward()
             optimizer.step()
-    torch.set_num_threads(devices.usable_cores())
+    torch.set_num_threads(usable_cores())
 
 
 def epoch(setup):
     allocator.reuse_freed_memory()
-    task, cores = task_of(PLAN), devices.usable_cores()
+    task, cores = task_of(PLAN), usable_cores()
     bank, test = open_data(setup.data).for_evaluation(32, 5000, None)
     examples = bank[:IMAGES]
 
@@ -74,7 +75,7 @@ def epoch(setup):
 
     def trained(train, seed):
         torch.manual_seed(seed)
-        network = task.make_network(CPU)
+        network = task_of(Plan(seed=seed)).make_network(CPU)
         elapsed = seconds(lambda: train(network, seed))
         return elapsed / EPOCHS, 100 * share(task.classifier(network, bank, 50)(test.images) == test.labels)
 
@@ -92,7 +93,7 @@ def epoch(setup):
 def step(setup):
     allocator.reuse_freed_memory()
     for encoder, steps in {"small-cnn": 32, "resnet18": 2}.items():
-        for threads in sorted({1, devices.usable_cores()}):
+        for threads in sorted({1, usable_cores()}):
             torch.set_num_threads(threads)
             ours, bare = steps_of(encoder, steps, setup.repeats)
             yield Row(f"a step, {encoder}, threads: {threads}", ours, "the model on ready tensors", bare, "ms", 1.15)
@@ -102,7 +103,7 @@ def steps_of(encoder, steps, repeats):
     task, batch_size = task_of(Plan(model=ModelSettings(encoder=encoder))), PLAN.training.batch_size
     network, images = task.make_network(CPU), torch.randint(256, (steps * batch_size, 3, 32, 32), dtype=torch.uint8)
     ready = torch.randn(2 * batch_size, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-    gradient = torch.randn(2 * batch_size, PLAN.task.projection_size)
+    gradient = torch.randn(2 * batch_size, task.projection_size)
     optimizer = task.optimizer(network.train().parameters(), PLAN.training.learning_rate)
 
     def ours():

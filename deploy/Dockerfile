@@ -1,8 +1,8 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t fssl:cpu .
-#   docker build -f deploy/Dockerfile -t fssl:cuda --build-arg TORCH=cu128 .
+#   docker build -f deploy/Dockerfile -t fssl:cuda --build-arg TORCH=cu130 .
 FROM python:3.12-slim AS build
-# PyTorch's name for a build: cpu, or a CUDA release. The CUDA wheels bring their own libraries.
+# PyTorch's name for a build: cpu, cu130, or cu126 for cards older than Turing. CUDA wheels bring their own libraries.
 ARG TORCH=cpu
 ENV PIP_NO_CACHE_DIR=1
 RUN python -m venv /opt/fssl

@@ -11,7 +11,7 @@ services:
   certs:
     image: fssl:cuda
     build:
-      args: {TORCH: cu128}
+      args: {TORCH: cu130}
   status:
     image: fssl:cuda
   server: *gpu

@@ -7,6 +7,7 @@ x-party: &party
   image: fssl:cpu
   pull_policy: never
   restart: on-failure:5
+  environment: {no_proxy: server}  # Docker passes its user's proxy on.
   cap_drop: [ALL]
   security_opt: [no-new-privileges:true]
 

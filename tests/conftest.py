@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fssl_common import registry
 from tests.support.parties import Parties
 
 settings.register_profile(
@@ -36,3 +37,17 @@ def own_cache(tmp_path_factory):
 def parties(tmp_path):
     with Parties(tmp_path) as started:
         yield started
+
+
+@pytest.fixture
+def switches(tmp_path, monkeypatch):
+    """A folder in which files turn on the faults of tests/support/plugins.py."""
+    (folder := tmp_path / "switches").mkdir()
+    monkeypatch.setenv("TEST_SWITCHES", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def forget_own_plugins():
+    yield
+    registry.own.clear()

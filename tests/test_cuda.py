@@ -9,13 +9,12 @@ from fssl_common.runtime import devices
 from fssl_common.settings.plan import Augmentation
 from fssl_common.tasks import task_of
 from fssl_common.tasks.augment import recolour, reframe
-from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
 from fssl_server.settings import Aggregation
 from tests.support.experiments import run_toy
 from tests.support.parties import fssl
-from tests.support.rounds import CPU, PLAN, fresh_network, images, perturbed
+from tests.support.rounds import CPU, PLAN, aggregator_of, fresh_network, images, perturbed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = torch.device("cuda")
@@ -50,7 +49,7 @@ def test_defenses_agree(name):
     base, settings = fresh_network().snapshot(), Aggregation(defense=name)
     uploads = [Upload(f"c{index}", perturbed(base, index, 0.005 * (index + 1))) for index in range(7)]
     cpu, cuda = (
-        Aggregator(settings, make_defense(settings.defense), task_of(PLAN), images(25), device, "").aggregate(
+        aggregator_of(make_defense(settings.defense), task_of(PLAN), images(25), device=device).aggregate(
             1, base, uploads
         )
         for device in (CPU, CUDA)

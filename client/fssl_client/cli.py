@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from fssl_common.runtime import commands
+from fssl_common.runtime import allocator, commands
 from fssl_common.runtime.logs import start_logging
 
 
@@ -14,11 +14,12 @@ from fssl_common.runtime.logs import start_logging
 @click.option("--id", metavar="NAME", help="Default: the certificate's name, or a random one.")
 @click.option("--data", metavar="PATH", help="Your images. Default: a shard of the federation's named data set.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="Save the finished encoder here.")
+@commands.plugin_option
 @commands.device_option
 @commands.tls_option
 @commands.insecure_option
 @click.option("--role", type=click.Choice(["benign", "malicious"]), help="Default: benign.")
-@click.option("--attack", metavar="NAME", help="See `fssl list attacks`. Default: badencoder.")
+@click.option("--attack", metavar="NAME|FILE.py:NAME", help="See `fssl list attacks`. Default: badencoder.")
 @click.option("--trigger", metavar="single|coordinated|patch|texture|noise|text:WORD|FILE", help="Default: single.")
 @click.option("--trigger-part", type=int, metavar="K", help="Of a coordinated trigger, 1 to 4. Default: from the id.")
 @click.option("--target", metavar="CLASS", help="What stamped images should be taken for. Default: the last class.")
@@ -34,6 +35,7 @@ def main(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> Non
     from fssl_client.settings import ClientSettings
     from fssl_common.settings.base import validate
 
+    flags["plugins"] = flags["plugins"] or None
     flags["attack.name"] = flags.pop("attack")
     for flag in ("trigger", "trigger_part", "target", "reference"):
         flags[f"attack.{flag}"] = flags.pop(flag)
@@ -42,4 +44,5 @@ def main(config: Path | None, assignments: tuple[str, ...], **flags: Any) -> Non
 
     from fssl_client.session import run_client
 
+    allocator.reuse_freed_memory()
     run_client(settings)

@@ -14,7 +14,7 @@ from grpc import StatusCode
 
 from fssl_common.errors import LinkError
 from fssl_common.wire import federation_pb2 as pb
-from fssl_common.wire.channels import CLIENT_HEADER, TOKEN_HEADER, explain_failure, open_channel
+from fssl_common.wire.channels import CLIENT_HEADER, PATIENT_PING_MS, TOKEN_HEADER, explain_failure, open_channel
 from fssl_common.wire.chunks import Tally, TransferError, cut, sha256
 from fssl_common.wire.federation_pb2_grpc import FederationStub
 from fssl_common.wire.tls import Credentials
@@ -86,22 +86,24 @@ class Connection:
     def heartbeat(self) -> int | None:
         """The round in which an upload is still wanted, 0 for none, or None if the server did not answer."""
         with contextlib.suppress(grpc.RpcError):
-            return int(self._stub.Heartbeat(pb.HeartbeatRequest(), CALL_SECONDS, self._identity).awaited_round)
+            # The answer may wait behind a download on a slow link, and the next beat must not wait for it.
+            answer = self._stub.Heartbeat(pb.HeartbeatRequest(), max(self.heartbeat_seconds, 2), self._identity)
+            return int(answer.awaited_round)
         return None
 
     def download(self, model: pb.Blob) -> bytes:
         if model.size > MAX_MODEL_BYTES:
             raise LinkError(f"The server offers a model of {model.size} bytes; the limit is {MAX_MODEL_BYTES}.")
 
-        def fetch() -> bytes:
+        def fetch(stub: FederationStub) -> bytes:
             tally, request = Tally(model.size, model.sha256), pb.DownloadModelRequest(sha256=model.sha256)
-            chunks = self._stub.DownloadModel(request, _time_for(model.size), self._identity)
+            chunks = stub.DownloadModel(request, _time_for(model.size), self._identity)
             content = io.BytesIO()
             content.writelines(tally.add(chunk.data) for chunk in chunks)
             tally.finish()
             return content.getvalue()
 
-        return self._persist(fetch)
+        return self._transfer(fetch)
 
     def upload(self, round_number: int, content: bytes, samples: int) -> None:
         blob = pb.Blob(size=len(content), sha256=sha256(content))
@@ -110,12 +112,21 @@ class Connection:
             yield pb.UploadModelRequest(header=pb.UploadHeader(round=round_number, model=blob, samples=samples))
             yield from (pb.UploadModelRequest(data=chunk) for chunk in cut(content))
 
-        self._persist(lambda: self._stub.UploadModel(messages(), _time_for(blob.size), self._identity))
+        self._transfer(lambda stub: stub.UploadModel(messages(), _time_for(blob.size), self._identity))
 
     def close(self) -> None:
         with contextlib.suppress(grpc.RpcError):
             self._stub.Leave(pb.LeaveRequest(), 2, self._identity)
         self._channel.close()
+
+    def _transfer(self, call: Callable[[FederationStub], Result]) -> Result:
+        """On a connection of its own, where heartbeats do not queue behind it and pings may take long."""
+
+        def on_a_new_connection() -> Result:
+            with open_channel(self._address, self._credentials, PATIENT_PING_MS) as channel:
+                return call(FederationStub(channel))
+
+        return self._persist(on_a_new_connection)
 
     def _persist(self, call: Callable[[], Result]) -> Result:
         started, pause, next_reminder = time.monotonic(), 0.1, 0.0

@@ -10,19 +10,24 @@ from fssl_common.models.network import Network
 from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
 from fssl_common.tasks import Task
-from fssl_common.tasks.base import OnStep
+from fssl_common.tasks.batches import OnStep
 
 
 @dataclass(frozen=True)
 class Job:
+    """What a trainer is given, beside the network. The examples of `Client` and `Attack` use one."""
+
     round: int
     client: str
     task: Task
+    """Its `plan.training` has the operator's epochs, batch size and rate, and its `train` is the honest loop."""
     examples: Examples
-    """On the training device."""
+    """`images` (N, 3, size, size) as uint8 and their `labels`, on the training device. Indexing gives a batch."""
     on_step: OnStep | None = None
+    """Call it with the steps done and the steps in all. It shows progress, and raises once the round is over."""
 
     def generator(self, purpose: str) -> torch.Generator:
+        """On the training device. It follows the run's seed, the round, the client and `purpose`."""
         seed = derive_seed(self.task.plan.seed, self.round, self.client, purpose)
         return devices.generator(self.examples.images.device, seed)
 

@@ -5,21 +5,27 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import safetensors.torch
 import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from fssl_client.attacks.base import checked_attack
 from fssl_client.connection import Connection, Refused, TaskOver
+from fssl_client.job import Trainer, train_honestly
 from fssl_client.participant import Participant
 from fssl_client.settings import ClientSettings
+from fssl_common import registry
 from fssl_common.data.sources import existing_path
 from fssl_common.errors import LinkError, SettingsError
 from fssl_common.models.files import save_encoder
+from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
-from fssl_common.settings.base import validate
-from fssl_common.settings.plan import DATA_SET_NAMES, Plan
+from fssl_common.runtime.limits import usable_cores
+from fssl_common.settings.plan import DATA_SET_NAMES, Plan, foreign_plan
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.addresses import check_transport, is_loopback, split_address
 from fssl_common.wire.tls import read_credentials
@@ -27,9 +33,16 @@ from fssl_common.wire.tls import read_credentials
 log = logging.getLogger(__name__)
 
 
-def run_client(settings: ClientSettings) -> None:
+def run_client(
+    settings: ClientSettings, dataset: Any = None, trainer: Trainer = train_honestly, fetch: bool = False
+) -> tuple[Plan, Weights | None]:
+    """Returns the plan and, with `fetch` or `settings.out`, the finished model."""
     check_transport(settings.server, settings.tls, settings.insecure)
     devices.pick_device(settings.device)
+    for plugin in settings.plugins:
+        registry.add_file(plugin)
+    if settings.role == "malicious":
+        checked_attack(settings.attack)
     if settings.data is not None and settings.data not in DATA_SET_NAMES:
         existing_path(settings.data)
     credentials = read_credentials(settings.tls, "client") if settings.tls else None
@@ -45,29 +58,34 @@ def run_client(settings: ClientSettings) -> None:
             raise SettingsError(f"--out {settings.out} is not a file that can be written.")
     connection = Connection(settings.server, settings.id, credentials, settings.give_up_after)
     try:
-        _Session(settings, connection).run()
+        return _Session(settings, connection, partial(Participant, settings, dataset=dataset, trainer=trainer)).run(
+            fetch
+        )
     finally:
         connection.close()
 
 
 def _read_plan(plan_json: str) -> Plan:
     try:
-        return validate(Plan, json.loads(plan_json))
+        return foreign_plan(json.loads(plan_json))
     except (ValueError, SettingsError) as error:
         raise LinkError(f"The server's plan is not one that this release of fssl knows.\n{error}") from error
 
 
 class _Session:
-    def __init__(self, settings: ClientSettings, connection: Connection) -> None:
-        self._settings, self._connection = settings, connection
+    def __init__(
+        self, settings: ClientSettings, connection: Connection, prepare: Callable[[Plan], Participant]
+    ) -> None:
+        self._settings, self._connection, self._prepare = settings, connection, prepare
         self._plan_json = connection.plan()
-        self._participant = Participant(settings, _read_plan(self._plan_json))
+        self._participant = prepare(_read_plan(self._plan_json))
+        self._entered: tuple[str, str] | None = None
         self._trained: tuple[tuple[int, str, str], bytes] | None = None
         self._current: pb.Task | None = None
         self._unwanted: pb.Task | None = None
         self._over = threading.Event()
 
-    def run(self) -> None:
+    def run(self, fetch: bool) -> tuple[Plan, Weights | None]:
         seat = self._connection.join()
         log.info("Joined %s as %s. Waiting for a round.", self._settings.server, self._settings.id)
         threading.Thread(target=self._beat, daemon=True).start()
@@ -77,11 +95,12 @@ class _Session:
                 if task.plan_json != self._plan_json:
                     log.info("The server came back with another plan.")
                     self._plan_json = task.plan_json
-                    self._participant = Participant(self._settings, _read_plan(task.plan_json))
+                    self._participant, self._entered = self._prepare(_read_plan(task.plan_json)), None
                     self._participant.take_seat(seat)
                 self._take_part(task)
             log.info("The federation has finished after round %d.", task.round)
-            self._save(task)
+            plan = _read_plan(task.plan_json)
+            return plan, self._finished_model(task, plan) if fetch or self._settings.out else None
         finally:
             self._over.set()
 
@@ -108,7 +127,8 @@ class _Session:
 
     def _train(self, task: pb.Task) -> bytes:
         if self._settings.threads is None and is_loopback(split_address(self._settings.server)[0]):
-            torch.set_num_threads(max(1, devices.usable_cores() // max(1, task.clients)))
+            torch.set_num_threads(max(1, usable_cores() // max(1, task.clients)))
+        self._enter(task)
         model = self._connection.download(task.model)
         console = Console(stderr=True)
         hidden = not console.is_terminal or self._settings.log_format == "json"
@@ -122,8 +142,16 @@ class _Session:
 
             return self._participant.train(model, task.round, on_step)
 
-    def _save(self, task: pb.Task) -> None:
+    def _enter(self, task: pb.Task) -> None:
+        if self._entered != (task.federation, task.fixed.sha256):
+            self._participant.enter(task.federation, self._connection.download(task.fixed) if task.fixed.size else None)
+            self._entered = task.federation, task.fixed.sha256
+
+    def _finished_model(self, task: pb.Task, plan: Plan) -> Weights:
+        if self._entered is None:
+            self._enter(task)
+        weights = self._participant.own_model(self._connection.download(task.model))
         if self._settings.out:
-            weights = safetensors.torch.load(self._connection.download(task.model))
-            save_encoder(self._settings.out, weights, _read_plan(task.plan_json))
+            save_encoder(self._settings.out, weights, plan)
             log.info("Saved the model as %s.", self._settings.out)
+        return weights

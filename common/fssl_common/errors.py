@@ -5,6 +5,17 @@ from collections.abc import Iterable
 
 
 class FsslError(Exception):
+    """Whatever a user can mend. Its message names the cause, and its subclasses in `fssl_common.errors` the kind.
+
+    Example:
+        >>> import fssl
+        >>> try:
+        ...     fssl.run("quick", out="runs/typo", defense="krumm")
+        ... except fssl.FsslError as error:
+        ...     print(str(error)[:45])
+        Unknown defense 'krumm'. Did you mean 'krum'?
+    """
+
     exit_code = 1
 
 
@@ -24,6 +35,10 @@ class LinkError(FsslError):
     """The other side cannot be reached, or will not have us."""
 
     exit_code = 5
+
+
+class RoundError(FsslError):
+    """A round could not be completed, through no upload's fault."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> SettingsError:

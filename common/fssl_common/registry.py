@@ -1,12 +1,38 @@
-"""Defenses, attacks and encoders are entry points, the built-in ones too."""
+"""Finding a defense, attack, task or encoder by name.
 
+A name is an entry point, as the built-in ones are, or `FILE.py:Name`, or that of an object added from Python.
+The last two are then known in this process by their bare name, which is all that a plan or a model file holds.
+"""
+
+import hashlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, Literal
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, Literal, get_args
 
 from fssl_common.errors import SettingsError, unknown_name
 
-Kind = Literal["defense", "attack", "encoder"]
+Kind = Literal["defense", "attack", "task", "encoder"]
+
+
+@dataclass(frozen=True)
+class Own:
+    """A plug-in that is not installed."""
+
+    plugin: Any
+    code: str
+    """A fingerprint, which changes when the plug-in is edited."""
+
+
+own: dict[str, Own] = {}
 
 
 @cache
@@ -14,11 +40,121 @@ def registered(kind: Kind) -> dict[str, EntryPoint]:
     return {entry.name: entry for entry in sorted(entry_points(group=f"fssl.{kind}s"), key=lambda e: e.name)}
 
 
+def file_of(name: str) -> Path | None:
+    """Of `FILE.py:Name`."""
+    return Path(match[1]).expanduser() if (match := re.fullmatch(r"(.+\.py):\w+", name)) else None
+
+
+def bare(name: str) -> str:
+    return name.rpartition(":")[2] if file_of(name) else name
+
+
 def load(kind: Kind, name: str) -> Any:
+    if file_of(name):
+        name = add_file(name)
+    if name in own:
+        return own[name].plugin
     entries = registered(kind)
     if name not in entries:
-        raise unknown_name(kind, name, entries)
+        elsewhere = f" One from a file is given as FILE.py:{name if name.isidentifier() else 'Name'}."
+        raise SettingsError(f"{unknown_name(kind, name, entries)}{elsewhere}")
     try:
         return entries[name].load()
     except (ImportError, AttributeError) as error:
         raise SettingsError(f"The {kind} {name!r} ({entries[name].value}) does not load: {error}") from error
+
+
+def add(kind: Kind, plugin: Any, code: str | None = None) -> str:
+    """Makes a class or a function known in this process, and returns its name."""
+    name = getattr(plugin, "__name__", "")
+    for entry in registered(kind).values():
+        if (entry.module, entry.attr) == (plugin.__module__, name):
+            return entry.name
+    if not name.isidentifier():
+        raise SettingsError(f"The {kind} {plugin!r:.80} has no name. Give a class, or a function made with `def`.")
+    return _keep(name, Own(plugin, code or _digest(repr(list(_bytecode(plugin, set()))).encode())))
+
+
+def add_file(name: str) -> str:
+    """Runs the file of `FILE.py:Name`, and returns the bare name."""
+    if (path := file_of(name)) is None:
+        raise SettingsError(f"A plug-in from a file is given as FILE.py:Name, which {name!r} is not.")
+    if not path.is_file():
+        raise SettingsError(f"There is no file {path}, from which {bare(name)} should come.")
+    source = path.read_bytes()
+    module = _run(path.resolve(), source)
+    if not hasattr(module, bare(name)):
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
+        raise unknown_name(f"name in {path}", bare(name), defined)
+    return _keep(bare(name), Own(getattr(module, bare(name)), _digest(source)))
+
+
+def code_of(kind: Kind, name: str) -> str | None:
+    """A fingerprint of a plug-in that is not fssl's. Those of fssl have revision numbers."""
+    load(kind, name)
+    if bare(name) in own:
+        return own[bare(name)].code
+    entry = registered(kind)[name]
+    module = entry.dist and entry.dist.name != "fssl" and find_spec(entry.module)
+    return _digest(Path(module.origin).read_bytes()) if module and module.origin else None
+
+
+def is_built_in(plugin: Any) -> bool:
+    return plugin.__module__.partition(".")[0] in ("fssl_common", "fssl_server", "fssl_client")
+
+
+def _keep(name: str, plugin: Own) -> str:
+    if any(name in registered(kind) for kind in get_args(Kind)):
+        raise SettingsError(f"An installed plug-in is already called {name!r}. Give yours another name.")
+    own[name] = plugin
+    return name
+
+
+@cache
+def _run(path: Path, source: bytes) -> ModuleType:
+    module = ModuleType(f"{path.stem}_{_digest(source)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    if str(path.parent) not in sys.path:  # As a script does, it may import the files beside it.
+        sys.path.append(str(path.parent))
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f" in line {lines[-1]}" if lines else ""
+        raise SettingsError(f"{path} fails{where}: {type(error).__name__}: {error}") from error
+    return module
+
+
+def _bytecode(thing: Any, seen: set[int]) -> Iterator[object]:
+    """Of a class or function, and of what it uses from its module. A notebook has no file to compare."""
+    if isinstance(thing, int | float | str | tuple) and " at 0x" not in repr(thing):
+        yield thing
+    elif id(thing) not in seen:
+        seen.add(id(thing))
+        parts: list[Any] = []
+        if isinstance(thing, CodeType):
+            yield thing.co_code, thing.co_names
+            parts = list(thing.co_consts)
+        elif inspect.isfunction(thing := getattr(thing, "__func__", thing)):
+            used = [thing.__globals__.get(name) for name in _names(thing.__code__)]
+            parts = [
+                thing.__code__,
+                *(u for u in used if getattr(u, "__module__", thing.__module__) == thing.__module__),
+            ]
+        elif inspect.isclass(thing):
+            classes = [base for base in thing.__mro__ if base.__module__ == thing.__module__]
+            parts = [part for base in classes for part in vars(base).values() if inspect.isroutine(part)]
+        for part in parts:
+            yield from _bytecode(part, seen)
+
+
+def _names(code: CodeType) -> list[str]:
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
+    ]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -8,7 +8,7 @@ from fssl_lab.display import Display
 from fssl_lab.experiment.inputs import with_values
 from fssl_lab.experiment.runner import run_experiment
 from fssl_lab.experiment.settings import Experiment
-from fssl_lab.measure.scoring import summary_rows
+from fssl_lab.measure.figures import summary_rows
 from fssl_lab.report import write_report
 from fssl_lab.report.runs import comparison_plot
 from fssl_server.storage.run_folder import RunFolder

@@ -1,16 +1,20 @@
 """The fssl-server command."""
 
+import logging
+import os
+import signal
+import threading
 from pathlib import Path
 from typing import Any
 
 import click
 
-from fssl_common.runtime import commands
+from fssl_common.runtime import allocator, commands
 from fssl_common.runtime.logs import start_logging
 
 
 @click.command("fssl-server", cls=commands.Command, context_settings=commands.HELP_OPTIONS)
-@click.option("--defense", metavar="NAME", help="See `fssl list defenses`. Default: triggerscan.")
+@click.option("--defense", metavar="NAME|FILE.py:NAME", help="See `fssl list defenses`. Default: triggerscan.")
 @click.option("--listen", metavar="HOST:PORT", help=f"Default: {commands.DEFAULT_ADDRESS}.")
 @click.option(
     "--run-dir", type=commands.FOLDER, help=f"Resumed if it holds a run. Default: {commands.DEFAULT_RUN_DIR}."
@@ -23,7 +27,9 @@ from fssl_common.runtime.logs import start_logging
     help="What the clients train on: digits, cifar10, cifar100, stl10, gtsrb, mnist, tiny-imagenet, or "
     "private images of their own. Default: private with --inspection-data, else digits.",
 )
-@click.option("--task", type=click.Choice(["simclr", "supervised"]), help="Default: simclr, which needs no labels.")
+@click.option(
+    "--task", metavar="NAME|FILE.py:NAME", help="See `fssl list tasks`. Default: simclr, which needs no labels."
+)
 @click.option("--inspection-data", metavar="PATH", help="About 100 images that no client sees.")
 @click.option("--initial-weights", type=commands.FILE, help="A safetensors file to start from.")
 @click.option("--monitor-data", metavar="PATH", help="Labelled images, to log each model's accuracy.")
@@ -53,4 +59,21 @@ def main(config: Path | None, assignments: tuple[str, ...], change_settings: boo
 
     from fssl_server.transport.serve import serve
 
-    serve(settings, change_settings)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_our_fault)
+    allocator.share_one_heap()
+    stop = threading.Event()
+
+    def stop_on_signals(address: str) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+
+    serve(settings, change_settings, stop, stop_on_signals)
+    if stop.is_set():
+        os._exit(0)  # Python would wait for the thread of an abandoned defense. All is written and closed by now.
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback for each request that is no valid message, with which a client could fill the log."""
+    from google.protobuf.message import DecodeError
+
+    return not (record.exc_info and isinstance(record.exc_info[1], DecodeError))

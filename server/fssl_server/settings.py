@@ -1,22 +1,25 @@
 """The server's settings: the plan that clients get, and what stays with the operator."""
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from fssl_common import registry
 from fssl_common.runtime.commands import DEFAULT_ADDRESS, DEFAULT_RUN_DIR
-from fssl_common.settings.base import Settings, validate
-from fssl_common.settings.layers import Tree, merge
-from fssl_common.settings.plan import DIGIT_AUGMENTATION, Plan
+from fssl_common.settings.base import DeviceName, Settings, UserPath, validate
+from fssl_common.settings.layers import merge, read_toml
+from fssl_common.settings.plan import DIGIT_DEFAULTS, Plan
+from fssl_common.settings.plugins import Choice, over_defaults
 from fssl_common.wire.ids import ClientId
 
 
-class DefenseChoice(Settings):
-    model_config = ConfigDict(extra="allow")
+class DefenseChoice(Choice):
+    kind: ClassVar[registry.Kind] = "defense"
 
     name: str = "triggerscan"
-    """A name from `fssl list defenses`. The table's other keys are that defense's settings."""
+    """A name from `fssl list defenses`, or FILE.py:Name. The table's other keys are that defense's settings."""
 
 
 class Inspection(Settings):
@@ -52,9 +55,18 @@ class Aggregation(Settings):
     """Weights by id, in place of `weighting`. An id that is not listed has 1."""
     step_size: PositiveFloat = 1
     """The server's eta: the model moves this many times the way to the defense's aggregate."""
+    stop_on_defense_error: bool = False
+    """If the defense raises, stop at once. By default an upload that provokes the error is looked for, and rejected."""
 
 
 class ServerSettings(Plan, Aggregation):
+    # Files may move, so the definition has their content instead.
+    incidental: ClassVar[Collection[str]] = {
+        *("inspection", "initial_weights", "secret", "plugins", "run_dir", "tls", "insecure", "listen", "metrics"),
+        *("rounds", "min_clients", "deadline", "quorum", "absent_after", "max_idle_rounds", "stop_on_defense_error"),
+        *("limits", "keep_models", "record_uploads", "monitor_data", "device", "threads", "log_format"),
+    }
+
     rounds: PositiveInt = 20
     """The run ends after this round. Raise it to continue a finished run."""
     min_clients: PositiveInt | None = None
@@ -71,14 +83,16 @@ class ServerSettings(Plan, Aggregation):
     """After the deadline, more than this share of the selected clients must have uploaded."""
     absent_after: PositiveFloat = 20
     """Seconds of silence after which a client counts as absent, and its id is free."""
-    stop_on_defense_error: bool = False
-    """If the defense raises, exit. By default the round keeps the model, so that no upload can end the run."""
+    max_idle_rounds: PositiveInt | None = 5
+    """Rounds that keep the model as it was do not count, and this many in a row stop the server. `none` counts them."""
     limits: Limits = Limits()
-    initial_weights: Path | None = None
+    initial_weights: UserPath | None = None
     """A safetensors file to start from: a run's model, a saved encoder, or published weights."""
-    secret: str | None = None
+    plugins: tuple[str, ...] = ()
+    """Each as FILE.py:Name. A setting may then name it without the file."""
+    secret: str | None = Field(default=None, pattern=r"^\S(.*\S)?$")
     """Seeds the server's own draws. Set it only in experiments; by default it is random."""
-    run_dir: Path = Path(DEFAULT_RUN_DIR)
+    run_dir: UserPath = Path(DEFAULT_RUN_DIR)
     """The run folder. If it holds a run, that run is resumed."""
     keep_models: PositiveInt | None = 10
     """Earlier models kept for `fssl rollback`, beside the newest. `none` keeps all."""
@@ -88,11 +102,11 @@ class ServerSettings(Plan, Aggregation):
     """Labelled images on which each new model's accuracy is measured."""
     listen: str = DEFAULT_ADDRESS
     """HOST:PORT. Port 0 takes a free one, and the run folder's `address` file tells which."""
-    tls: Path | None = None
+    tls: UserPath | None = None
     """The server's folder from `fssl certs`."""
     insecure: bool = False
     """Allow plain text beyond loopback."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: DeviceName = "auto"
     """Where inspection and aggregation run."""
     threads: PositiveInt | None = None
     """CPU threads for that work; by default all cores."""
@@ -115,17 +129,6 @@ class ServerSettings(Plan, Aggregation):
     def plan(self) -> Plan:
         return Plan(**{key: getattr(self, key) for key in Plan.model_fields})
 
-    def defining(self) -> Tree:
-        """The settings that decide what a run computes. Paths may move, so their content is compared instead."""
-        keys = {*Plan.model_fields, *Aggregation.model_fields, "clients_per_round", "always_select", "roster"}
-        return self.model_dump(mode="json", include=keys, exclude={"inspection"})
-
-
-_DIGIT_DEFAULTS = {
-    "task": {"augmentation": DIGIT_AUGMENTATION.model_dump()},
-    "training": {"epochs": 4, "learning_rate": 0.004},
-}
-
 
 def server_settings(values: dict[str, Any]) -> ServerSettings:
     """Own inspection images suggest own data, and the digits bring the training that suits them."""
@@ -133,6 +136,8 @@ def server_settings(values: dict[str, Any]) -> ServerSettings:
     own_images = isinstance(inspection, dict) and inspection.get("data") not in (None, "none", "noise")
     values = merge({"data": {"name": "private" if own_images else "digits"}}, values)
     settings = validate(ServerSettings, values)
+    for plugin in settings.plugins:
+        registry.add_file(plugin)
     if settings.data.name == "digits":
-        return validate(ServerSettings, merge(_DIGIT_DEFAULTS, values))
+        return validate(ServerSettings, over_defaults(read_toml(DIGIT_DEFAULTS), values))
     return settings

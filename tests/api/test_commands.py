@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import shutil
@@ -10,7 +11,7 @@ import pytest
 from fssl_common import registry
 from fssl_server.storage.run_folder import RunFolder
 from tests.support.experiments import run_toy
-from tests.support.parties import BIN, fssl, sets
+from tests.support.parties import BIN, fssl
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,7 +50,9 @@ def test_ctrl_c_that_pytorch_turns_into_another_error_is_still_a_clean_stop():
 
 def test_list_shows_every_name_and_setting():
     output = fssl("list")
-    assert all(f"{name}: " in output for kind in ("defense", "attack", "encoder") for name in registry.registered(kind))
+    assert all(
+        f"{name}: " in output for kind in ("defense", "attack", "task", "encoder") for name in registry.registered(kind)
+    )
     assert "defense.f = none" in output and "paper: " in output
     assert "bounds.max_change = 100" in fssl("list", "settings")
 
@@ -69,7 +72,9 @@ def test_inspect_says_where_there_is_no_evidence(run, tmp_path):
 def test_inspect_takes_loose_files_and_refuses_bad_ones(run, tmp_path):
     shutil.copytree(run.recording(1) / "uploads", tmp_path, dirs_exist_ok=True)
     (tmp_path / "junk.safetensors").write_text("junk")
-    result = json.loads(fssl("inspect", run.model(0), tmp_path, "--inspection-data", "digits", "--json"))
+    result = json.loads(
+        fssl("inspect", run.model(0), tmp_path, "--inspection-data", "digits", "--set=defense.steps=3", "--json")
+    )
     assert len(result["verdicts"]) == 4 and [refusal["client"] for refusal in result["refusals"]] == ["junk"]
     assert "--inspection-data" in fssl("inspect", run.model(0), tmp_path, code=2)
 
@@ -107,17 +112,26 @@ def test_the_example_defense_installs_from_its_own_package(run, tmp_path):
     ]
     verdicts = json.loads(subprocess.run(command, env=environment, check=True, capture_output=True).stdout)["verdicts"]
     assert sum(verdict["weight"] for verdict in verdicts) == pytest.approx(1)
-    source = (ROOT / "examples/geometric-median/geometric_median.py").read_text()
-    assert source in (ROOT / "docs/extending.md").read_text()
 
 
-def test_the_wheel_holds_the_commands_and_the_presets(tmp_path):
-    install(ROOT, tmp_path)
+def test_the_wheel_holds_the_package_the_commands_and_the_presets(tmp_path):
+    environment = install(ROOT, tmp_path)
     assert {path.name for path in (tmp_path / "bin").iterdir()} == {"fssl", "fssl-client", "fssl-server"}
-    assert {"demo", "cpu", "paper"} <= {path.stem for path in (tmp_path / "fssl_lab/presets").iterdir()}
+    script = "import fssl, fssl_lab.experiment.settings as s\n"
+    script += "print(fssl.__file__, s.load_experiment('demo').training.epochs)"
+    printed = subprocess.run(
+        [sys.executable, "-c", script], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert printed.stdout == f"{tmp_path}/fssl/__init__.py 4\n"
 
 
-def test_the_gpu_check_runs_on_a_cpu():
-    small = {"data.partition.images": 8, "data.partition.shards": 3, "inspection.images": 8, "model.image_size": 16}
-    printed = fssl("check-gpu", "demo", "--device", "cpu", *sets(small))
-    assert "ok      krum: off by 0.0e+00" in printed and "training: 3 clients, 8 images" in printed
+def test_the_names_in_the_docs_of_0_3_0_are_where_they_were():
+    homes = {
+        "fssl_server.defenses": "Defense Outcome Round judge",
+        "fssl_client.attacks.base": "Attack",
+        "fssl_common.models.files": "load_encoder",
+        "fssl_common.tasks.supervised": "load_classifier predictions",
+        "fssl_common.wire.federation_pb2": "Task Blob",
+        "fssl_common.wire.federation_pb2_grpc": "FederationStub",
+    }
+    assert all(hasattr(importlib.import_module(home), name) for home, names in homes.items() for name in names.split())

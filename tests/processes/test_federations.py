@@ -55,11 +55,16 @@ def test_every_defense_and_every_attack_completes_rounds(parties, tmp_path, task
     else:
         attacks, defenses = ["dynamic", "badencoder"], ["deepsight", "fltrust", "triggerscan"]
     address, shared = free_address(), {"task": task, "inspection__data": random_images(tmp_path / "own.npz")}
-    malice = ["--role", "malicious", *sets({"attack.epochs": 1})]
-    clients = [parties.client(address, attack, "--attack", attack, *malice) for attack in attacks]
+    quickly = {
+        name: sets({"attack.epochs": 1}) * ("epochs" in registry.load("attack", name).model_fields) for name in attacks
+    }
+    clients = [
+        parties.client(address, name, "--attack", name, "--role", "malicious", *quickly[name]) for name in attacks
+    ]
     clients.append(parties.client(address, "honest"))
     for defense in defenses:
         settings = shared | {"defense": defense, "min_clients": len(clients), "rounds": 999}
+        settings |= {"defense__steps": 3} if defense == "triggerscan" else {}
         server = parties.server(listen=address, run=defense, **settings)
         server.says("Round 2 is committed")
         server.kill()

@@ -10,15 +10,11 @@ import time
 import pytest
 
 from fssl_common.wire.chunks import sha256
-from tests.support.parties import free_address, fssl, wait_until
+from tests.support.parties import free_address, fssl, nudge, wait_until
 
 
 def history(folder):
     return [(r.round, r.model_sha256, r.selected, r.verdicts) for r in folder.records()]
-
-
-def nudge(weights):
-    weights["head.3.bias"].add_(0.01)
 
 
 def run_rounds(parties, rounds, *flags, **settings):
@@ -124,8 +120,8 @@ def test_other_settings_are_never_taken_in_silence(parties):
     assert "model.image_size" in parties.server("--change-settings", model__image_size=32, ready=False).ends(4)
     run_rounds(parties, 2, "--change-settings", training__epochs=2)
     assert folder.read_header()["changes"][0]["changed"] == ["training.epochs was 1 and is now 2"]
-    folder.header.write_text(json.dumps(folder.read_header() | {"format": 2}))
-    assert "format version 2" in parties.server(ready=False).ends(4)
+    folder.header.write_text(json.dumps(folder.read_header() | {"format": 3}))
+    assert "format version 3" in parties.server(ready=False).ends(4)
 
 
 def test_a_users_own_files_are_not_overwritten(parties, tmp_path):

@@ -23,11 +23,13 @@ TOY = {
 
 
 def toy_arguments(out, **settings):
+    untrained = str(settings.get("attack__name")).startswith("junk")
+    toy = {key: value for key, value in TOY.items() if not (untrained and key == "attack.epochs")}
     return [
         "demo",
         "--out",
         str(out),
-        *sets(TOY | {key.replace("__", "."): v for key, v in settings.items()}),
+        *sets(toy | {key.replace("__", "."): v for key, v in settings.items()}),
     ]
 
 

@@ -182,3 +182,7 @@ def code_of(call, *arguments):
     except grpc.RpcError as error:
         return error.code().name
     return "OK"
+
+
+def nudge(weights):
+    weights["head.3.bias"].add_(0.01)

@@ -24,6 +24,7 @@ for command in (
     analysis.inspect,
     operations.status,
     operations.rollback,
+    operations.mend,
     operations.list_,
     certs.certs,
 ):

@@ -28,6 +28,7 @@ _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 @click.option("--target", metavar="CLASS", help="Also measure attack success for this class.")
 @click.option("--neighbours", type=int, help="The k of kNN. Default: 200.")
 @click.option("--epochs", type=int, help="Default: 50 for linear, 200 for mlp.")
+@commands.plugin_option
 @commands.device_option
 @commands.set_option
 @json_option
@@ -40,7 +41,7 @@ def evaluate(model: Path, assignments: tuple[str, ...], as_json: bool, **flags: 
     from fssl_lab.measure import downstream
 
     start_logging("text")
-    flags["classifiers"] = flags["classifiers"] or None
+    flags = {flag: None if value == () else value for flag, value in flags.items()}
     given = commands.gather_settings(None, flags, assignments)
     scores = downstream.evaluate(model, downstream.evaluation_settings(model, given))
     if as_json:
@@ -54,9 +55,10 @@ def evaluate(model: Path, assignments: tuple[str, ...], as_json: bool, **flags: 
 @click.argument("source", metavar="RUN_DIR|MODEL", type=_EXISTING)
 @click.argument("uploads", type=_EXISTING_FOLDER, required=False)
 @click.option("--round", "number", type=int, help="Of RUN_DIR. Default: the last recorded one.")
-@click.option("--defense", metavar="NAME", help="Default: the run's, or triggerscan.")
+@click.option("--defense", metavar="NAME|FILE.py:NAME", help="Default: the run's, or triggerscan.")
 @click.option("--inspection-data", metavar="PATH|NAME|noise", help="Default: the run's own images.")
 @click.option("--evidence", type=commands.FOLDER, help="Save the triggers that the defense recovers here.")
+@commands.plugin_option
 @commands.device_option
 @commands.set_option
 @json_option
@@ -76,7 +78,7 @@ def inspect(
     if source.is_dir() == (uploads is not None):
         raise click.UsageError("Give a run folder alone, or a model file and a folder of uploads.")
 
-    from fssl_server.operator.inspect import audit, loose_case, recorded_case
+    from fssl_server.operator.inspect import inspect_case, loose_case, recorded_case
     from fssl_server.storage.records import verdict_table
     from fssl_server.storage.run_folder import RunFolder
 
@@ -85,10 +87,11 @@ def inspect(
         "defense.name": flags["defense"],
         "inspection.data": flags["inspection_data"],
         "device": flags["device"],
+        "plugins": flags["plugins"] or None,
     }
     given = commands.gather_settings(None, dotted, assignments)
     case = loose_case(source, uploads, given) if uploads else recorded_case(RunFolder(source), number, given)
-    result = audit(case, flags["evidence"])
+    result = inspect_case(case, flags["evidence"])
     if as_json:
         click.echo(result.model_dump_json(indent=2))
         return

@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from fssl_client.settings import AttackSettings, ClientSettings
+from fssl_client.attacks.settings import AttackSettings
+from fssl_client.settings import ClientSettings
 from fssl_common import registry
 from fssl_common.errors import FsslError
+from fssl_common.settings.base import Settings
 from fssl_common.settings.layers import flatten, read_toml
+from fssl_common.settings.plugins import Plugin
 from fssl_lab.experiment.settings import PRESETS, Experiment
 from fssl_lab.sweeps.grid import SWEEPS, read_sweep
+from fssl_server.defenses.base import Defense
 from fssl_server.settings import ServerSettings
 
 
@@ -21,8 +25,12 @@ def _wrapped(text: str, indent: int) -> str:
     return textwrap.fill(text, 110, initial_indent=" " * indent, subsequent_indent=" " * indent)
 
 
-def _settings(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
+def _settings(model: type[BaseModel], prefix: str = "", besides: type[BaseModel] = Settings) -> Iterator[str]:
     for key, field in model.model_fields.items():
+        if key in besides.model_fields:
+            if field.default != besides.model_fields[key].default:
+                yield f"    {prefix}{key} = {json.dumps(to_jsonable_python(field.default))}"
+            continue
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from _settings(field.annotation, f"{prefix}{key}.")
         elif field.default_factory or field.is_required():
@@ -33,21 +41,23 @@ def _settings(model: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 
 def _entries(kind: registry.Kind) -> str:
-    lines = []
+    lines, names = [], {}
     for name in registry.registered(kind):
         try:
-            entry = registry.load(kind, name)
+            names[registry.load(kind, name)] = name
         except FsslError as error:
             lines.append(f"{name}: {error}")
-            continue
+    for entry, name in names.items():
         lines.append(f"{name}: {(inspect.getdoc(entry) or '').partition(chr(10))[0]}")
-        if kind == "defense":
-            lines += _settings(entry, "defense.")
+        if isinstance(entry, type) and issubclass(entry, Plugin):
+            parent = next(base for base in entry.__mro__[1:] if issubclass(base, Plugin))
+            lines += [f"    with the settings of {names[parent]}"] if parent in names and parent.model_fields else []
+            lines += _settings(entry, f"{kind}.", parent if parent in names or parent is Defense else Settings)
     return "\n".join(lines)
 
 
-def _attacks() -> str:
-    return "\n".join([_entries("attack"), "\nTheir settings:", *_settings(AttackSettings, "attack.")])
+def _with_shared(kind: registry.Kind, shared: type[BaseModel]) -> str:
+    return "\n".join([_entries(kind), f"\nEvery {kind} also has:", *_settings(shared, f"{kind}.")])
 
 
 def _presets() -> str:
@@ -68,12 +78,14 @@ def _all_settings() -> str:
         "fssl-client": ClientSettings,
         "fssl run": Experiment,
     }
-    return "\n\n".join("\n".join([command, *_settings(model)]) for command, model in models.items())
+    parts = ["\n".join([command, *_settings(model)]) for command, model in models.items()]
+    return "\n\n".join([*parts, *(f"{topic}\n{TOPICS[topic]()}" for topic in ("tasks", "defenses", "attacks"))])
 
 
 TOPICS: dict[str, Callable[[], str]] = {
-    "defenses": lambda: _entries("defense"),
-    "attacks": _attacks,
+    "defenses": lambda: _with_shared("defense", Defense),
+    "attacks": lambda: _with_shared("attack", AttackSettings),
+    "tasks": lambda: _entries("task"),
     "encoders": lambda: _entries("encoder"),
     "presets": _presets,
     "sweeps": _sweeps,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from fssl_common.runtime import commands
+from fssl_common.runtime import allocator, commands
 from fssl_common.runtime.logs import start_logging
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ def experiment_options(command: Callable[..., None]) -> Callable[..., None]:
         click.argument("source", metavar="PRESET|FILE"),
         click.option("--out", type=commands.FOLDER, required=True, help="The folder to write."),
         click.option("--data", metavar="NAME|PATH", help="A data set's name, a folder of pictures, or .npz files."),
-        click.option("--defense", metavar="NAME", help="See `fssl list defenses`."),
-        click.option("--attack", metavar="NAME|none", help="See `fssl list attacks`."),
+        click.option("--defense", metavar="NAME|FILE.py:NAME", help="See `fssl list defenses`."),
+        click.option("--attack", metavar="NAME|FILE.py:NAME|none", help="See `fssl list attacks`."),
         click.option("--trigger", metavar="single|coordinated|patch|texture|noise|text:WORD|FILE"),
         click.option("--rounds", type=int, help="Rounds after pre-training."),
         click.option("--seed", type=int),
@@ -34,31 +34,37 @@ def experiment_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def _given(assignments: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
+    start_logging("text")
+    allocator.reuse_freed_memory()
+    return commands.gather_settings(None, {_KEYS.get(flag, flag): value for flag, value in flags.items()}, assignments)
+
+
 def experiment_from(source: str, assignments: tuple[str, ...], flags: dict[str, Any]) -> "Experiment":
     from fssl_lab.experiment.settings import load_experiment
 
-    start_logging("text")
-    dotted = {_KEYS.get(flag, flag): value for flag, value in flags.items()}
-    return load_experiment(source, commands.gather_settings(None, dotted, assignments))
+    return load_experiment(source, _given(assignments, flags))
 
 
 @click.command(cls=commands.Command)
 @experiment_options
-@click.option("--launcher", type=click.Choice(["processes", "inline"]), help="Default: processes, over gRPC.")
+@click.option(
+    "--launcher", type=click.Choice(["auto", "processes", "inline"]), help="Default: processes, or on a GPU inline."
+)
 def run(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) -> None:
     """Run one experiment: clean pre-training, then an attack against a defense.
 
     The same command resumes an interrupted run.
     """
-    experiment = experiment_from(source, assignments, flags)
+    given = _given(assignments, flags)
 
-    from fssl_lab.display import Display
+    from fssl import experiments
     from fssl_lab.experiment.description import SUMMARY_FILE
-    from fssl_lab.experiment.runner import run_experiment
-    from fssl_lab.measure.scoring import summary_table
+    from fssl_lab.measure.figures import summary_table
+    from fssl_server.storage.run_folder import RunFolder
 
-    summary = run_experiment(experiment, out, Display())
-    click.echo(summary_table(experiment.defense.name, summary))
+    summary = experiments.run(source, out, settings=given)
+    click.echo(summary_table(RunFolder(out).records()[-1].defense, summary))
     click.echo(f"\nWritten to {out / SUMMARY_FILE}")
 
 
@@ -96,20 +102,21 @@ def compose(source: str, out: Path, assignments: tuple[str, ...], **flags: Any) 
 @click.argument("run_dir", type=commands.FOLDER)
 def score(run_dir: Path) -> None:
     """Measure the rounds that a compose test bed has run, and write its summary.json."""
+    from fssl_common import registry
     from fssl_lab.experiment.description import saved_experiment
     from fssl_lab.experiment.runner import score_run
-    from fssl_lab.measure.scoring import summary_table
+    from fssl_lab.measure.figures import summary_table
 
     start_logging("text")
     experiment = saved_experiment(run_dir)
     summary = score_run(experiment, run_dir)
-    click.echo(summary_table(experiment.defense.name, summary))
-    click.echo(f"\nAfter {summary['rounds']} of {experiment.rounds} rounds.")
+    click.echo(summary_table(registry.bare(experiment.defense.name), summary))
+    click.echo(f"\nAfter {summary.rounds} of {experiment.rounds} rounds.")
 
 
 @click.command("check-gpu", cls=commands.Command)
 @click.argument("source", metavar="[PRESET|FILE]", default="paper")
-@click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", show_default=True)
+@click.option("--device", metavar="cuda|cuda:N|cpu", default="cuda", show_default=True)
 @commands.set_option
 def check_gpu(source: str, assignments: tuple[str, ...], **flags: Any) -> None:
     """Compare the GPU's results with the CPU's, and time a round of the paper preset on random images."""

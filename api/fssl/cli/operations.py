@@ -39,24 +39,32 @@ def status(server: str | None, run_dir: Path | None, tls: Path | None, insecure:
 )
 def rollback(run_dir: Path, number: int) -> None:
     """Return a stopped run to an earlier round. The later rounds are set aside, not deleted."""
+    from fssl_server.operator.rollback import roll_back
     from fssl_server.storage.run_folder import RunFolder
 
-    folder = RunFolder(run_dir)
-    folder.read_header()
-    with folder.locked():
-        aside = folder.roll_back(number)
+    aside = roll_back(RunFolder(run_dir), number)
     click.echo(f"{run_dir} is back at round {number}. The later rounds are in {aside}.")
+
+
+@click.command(cls=commands.Command)
+@click.argument("run_dir", type=commands.FOLDER)
+def mend(run_dir: Path) -> None:
+    """Make a damaged run folder usable again. All that is intact stays, and what is replaced is set aside."""
+    from fssl_server.operator import mend
+    from fssl_server.storage.run_folder import RunFolder
+
+    click.echo("\n".join(mend.mend(RunFolder(run_dir))) or f"Nothing in {run_dir} is damaged.")
 
 
 @click.command("list", cls=commands.Command)
 @click.argument(
     "topic",
-    type=click.Choice(["defenses", "attacks", "encoders", "presets", "sweeps", "settings"]),
+    type=click.Choice(["defenses", "attacks", "tasks", "encoders", "presets", "sweeps", "settings"]),
     required=False,
 )
 def list_(topic: str | None) -> None:
-    """Show the defenses, attacks, encoders and presets with their settings; or the sweeps; or every setting."""
+    """Show the defenses, attacks, tasks, encoders and presets with their settings; or the sweeps; or every setting."""
     from fssl.cli.catalogue import TOPICS
 
-    for name in [topic] if topic else ["defenses", "attacks", "encoders", "presets"]:
+    for name in [topic] if topic else ["defenses", "attacks", "tasks", "encoders", "presets"]:
         click.echo(f"{name.upper()}\n\n{TOPICS[name]()}\n")

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from fssl_common.errors import FsslError
 from fssl_common.runtime import commands
 from fssl_common.runtime.logs import start_logging
 
@@ -19,7 +18,7 @@ from fssl_common.runtime.logs import start_logging
 @click.option("--seed", "seeds", type=int, multiple=True, help="In place of the file's seeds; may be repeated.")
 @click.option("--only", multiple=True, metavar="LABEL", help="Narrow the axis with this label; may be repeated.")
 @click.option("--results", type=commands.FOLDER, help="Finished runs' figures. Default: results/ in --out.")
-@click.option("--jobs", type=click.IntRange(1), help="Local runs at a time. Default: one a core, or one on a GPU.")
+@click.option("--jobs", type=click.IntRange(1), help="Local runs at a time. Default: one a core, or one a GPU.")
 @click.option("--ray", "ray_address", metavar="ADDRESS", help="Run on the Ray cluster at HOST:PORT, or `auto`.")
 @click.option("--cpus", type=click.IntRange(1), default=1, show_default=True, help="That a run asks Ray for.")
 @click.option("--gpus", type=click.FloatRange(0), default=0, show_default=True, help="That a run asks Ray for.")
@@ -40,12 +39,16 @@ def sweep(source: str, out: Path, copies: tuple[str, ...], assignments: tuple[st
     start_logging("text")
     file = read_sweep(source, nest({"preset": flags["preset"], "seeds": flags["seeds"] or None}))
 
+    from fssl_common.runtime.devices import usable_devices
     from fssl_lab.display import Display
     from fssl_lab.sweeps.cluster import run_on_ray
     from fssl_lab.sweeps.local import run_locally
     from fssl_lab.sweeps.sweep import Sweep
 
-    grid = Sweep(file, parse_assignments(assignments), flags["only"], paths, flags["results"] or out / "results")
+    device = ("cuda" if flags["gpus"] else "cpu") if flags["ray_address"] else usable_devices("auto")[0].type
+    grid = Sweep(
+        file, parse_assignments(assignments), flags["only"], paths, flags["results"] or out / "results", device
+    )
     if flags["dry_run"]:
         rows = [(*e.labels, e.seed, e.key, "done" if e.result else "to run") for e in grid.state().entries]
         click.echo(f"{render_table([*file.axes, 'seed', 'folder', 'state'], rows)}\n\n{len(grid.todo())} to run.")
@@ -54,10 +57,8 @@ def sweep(source: str, out: Path, copies: tuple[str, ...], assignments: tuple[st
     if flags["ray_address"]:
         execute = partial(run_on_ray, address=flags["ray_address"], cpus=flags["cpus"], gpus=flags["gpus"])
     grid.run(Path(source).stem, out, execute, Display())
-    state = grid.state()
-    click.echo(f"{render_table(*state.table())}\n\nCells: {state.legend}.")
-    if grid.failures:
-        raise FsslError(f"{len(grid.failures)} runs failed. The same command tries them again.")
+    click.echo(grid.state().text())
+    grid.check_none_failed()
 
 
 @click.command(cls=commands.Command)

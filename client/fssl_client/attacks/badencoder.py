@@ -1,24 +1,23 @@
 import copy
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fssl_client.attacks.base import Attack
-from fssl_client.attacks.references import read_reference, target_label, typical_images
+from fssl_client.attacks.fields import Epochs, LearningRate
 from fssl_client.job import Job, train_honestly
-from fssl_client.settings import AttackSettings, ClientSettings
-from fssl_common.data.images import DataSet
 from fssl_common.models.network import Network
 from fssl_common.runtime.devices import mixed_precision
-from fssl_common.settings.plan import Augmentation, Plan
+from fssl_common.settings.plan import Augmentation
 from fssl_common.tasks.augment import augment
-from fssl_common.tasks.base import batches
+from fssl_common.tasks.batches import batches
 
 REFERENCE_COPIES = 8
 REFERENCE_AUGMENTATION = Augmentation(crop_area=(1, 1), crop_aspect=1)
-REFERENCE_POOL = 5000
 
 # The mean of -s(a, b) over the rows, where b may be one row for all.
 DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -28,40 +27,29 @@ DISTANCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def backdoor_loss(
-    settings: AttackSettings,
-    embeddings: Sequence[Tensor],
-    anchored_reference: Tensor,
-    anchored_clean: Tensor,
-) -> Tensor:
-    """Eq. 3, on embeddings by the model in training and, for the last two, by the clean model."""
-    stamped, reference, reference_copies, clean = embeddings
-    distance = DISTANCES[settings.similarity]
-    backdoor = distance(stamped, reference) + distance(reference_copies, anchored_reference)  # Eq. 1
-    stealth = distance(clean, anchored_clean)  # Eq. 2
-    return settings.lambda1 * backdoor + settings.lambda2 * stealth
-
-
 class BadEncoder(Attack):
     """The EmInspector paper's attacker (Eq. 1-3), anchored on the global model at the attack's start."""
 
-    def __init__(self, client: ClientSettings, data: DataSet, plan: Plan) -> None:
-        super().__init__(client, data, plan)
-        self._data, self._size = data, plan.model.image_size
-        self._reference: Tensor | None = None
-        if self.settings.reference:
-            self._reference = read_reference(self.settings.reference, self._size, self.references)[0]
-        else:
-            self._label = target_label(data, self.settings)
-
-    def reference(self, network: Network) -> Tensor:
-        """Picked by the first global model that this is called with."""
-        if self._reference is None:
-            self._reference = self.remember(f"reference-{self._label}", lambda: self._pick_reference(network))["image"]
-        return self._reference.to(network.device)
+    honest_epochs: NonNegativeInt = 1
+    """The paper's eta: honest epochs before the backdoor ones."""
+    epochs: Epochs = 9
+    learning_rate: LearningRate = 0.05
+    lambda1: NonNegativeFloat = 1
+    """The weight of the backdoor (Eq. 1)."""
+    lambda2: NonNegativeFloat = 1
+    """The weight of staying like the clean model (Eq. 2)."""
+    similarity: Literal["cosine", "mse", "cross-entropy"] = "cosine"
+    """How embeddings are compared in both."""
+    freeze_batch_norm: bool = True
+    """Keep BatchNorm's parameters and statistics still in the backdoor epochs."""
 
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:
-        return backdoor_loss(self.settings, embeddings, anchored_reference, anchored_clean)
+        """Eq. 3, on embeddings by the model in training and, for the last two, by the clean model."""
+        stamped, reference, reference_copies, clean = embeddings
+        distance = DISTANCES[self.similarity]
+        backdoor = distance(stamped, reference) + distance(reference_copies, anchored_reference)  # Eq. 1
+        stealth = distance(clean, anchored_clean)  # Eq. 2
+        return self.lambda1 * backdoor + self.lambda2 * stealth
 
     def aims(self, reference: Tensor, anchor: Network, stamped: Tensor) -> Tensor:
         """Where the step's `stamped` images are pulled to, given the references' embeddings."""
@@ -75,7 +63,7 @@ class BadEncoder(Attack):
         """Runs the honest epochs on `network`, and returns the clean model to stay close to."""
         anchor = copy.deepcopy(network)
         anchor.load_state_dict(self.remember("anchor", lambda: self.first_anchor(network, job)))
-        train_honestly(network, job, self.settings.honest_epochs)
+        train_honestly(network, job, self.honest_epochs)
         return anchor
 
     def first_anchor(self, network: Network, job: Job) -> dict[str, Tensor]:
@@ -84,15 +72,15 @@ class BadEncoder(Attack):
     def plant(self, network: Network, job: Job) -> None:
         reference = self.reference(network)
         anchor = self.prepare(network, job)
-        images, settings, generator = job.examples.images, self.settings, job.generator("backdoor")
+        images, generator = job.examples.images, job.generator("backdoor")
         stamped = self.trigger.stamp(images)
         anchored_clean, anchored_reference = anchor.embed(images), anchor.embed(reference)
         optimizer = torch.optim.SGD(
-            self._unfrozen(network), settings.learning_rate, momentum=0.9, weight_decay=5e-4, fused=True
+            self._unfrozen(network), self.learning_rate, momentum=0.9, weight_decay=5e-4, fused=True
         )
         copied = torch.arange(REFERENCE_COPIES, device=network.device) % len(reference)
         batch_size = job.task.plan.training.batch_size
-        for batch in batches(len(images), batch_size, settings.epochs, generator, job.on_step):
+        for batch in batches(len(images), batch_size, self.epochs, generator, job.on_step):
             copies = augment(reference[copied], REFERENCE_AUGMENTATION, generator)
             inputs = [stamped[batch] / 255, reference / 255, copies, images[batch] / 255]
             with mixed_precision(network.device):
@@ -106,11 +94,6 @@ class BadEncoder(Attack):
     def _unfrozen(self, network: Network) -> list[nn.Parameter]:
         network.train()
         for layer in network.encoder.modules():
-            if self.settings.freeze_batch_norm and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+            if self.freeze_batch_norm and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
                 layer.eval().requires_grad_(False)
         return [parameter for parameter in network.encoder.parameters() if parameter.requires_grad]
-
-    def _pick_reference(self, network: Network) -> dict[str, Tensor]:
-        pool = self._data.train.labelled() if self._data.classes else self._data.train
-        typical = typical_images(network, pool.sample(REFERENCE_POOL, 0).load(self._size), self._label)
-        return {"image": typical[: self.references]}

@@ -6,7 +6,6 @@ import torch
 from fssl_client.attacks.base import Attack
 from fssl_client.attacks.references import target_label
 from fssl_client.job import Job, train_honestly
-from fssl_client.settings import ClientSettings
 from fssl_common.data.images import DataSet, Examples
 from fssl_common.models.network import Network
 from fssl_common.settings.plan import Plan
@@ -17,8 +16,7 @@ class DataPoisoning(Attack):
 
     needs_target_images: ClassVar[bool] = True
 
-    def __init__(self, client: ClientSettings, data: DataSet, plan: Plan) -> None:
-        super().__init__(client, data, plan)
+    def setup(self, data: DataSet, plan: Plan) -> None:
         self._label = target_label(data, self.settings)
 
     def plant(self, network: Network, job: Job) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fssl_client.attacks.badencoder import BadEncoder
+from fssl_client.attacks.fields import DistanceWeight, GlobalPull
 from fssl_client.attacks.symbiosis import Symbiosis
 from fssl_client.job import Job, train_honestly
 from fssl_common.models.network import Network
@@ -12,6 +13,9 @@ from fssl_common.models.network import Network
 
 class DynamicEncoder(BadEncoder):
     """badencoder in a model of its own that it keeps between rounds, pulled to the global one as in `dynamic`."""
+
+    p: GlobalPull = "adaptive"
+    distance_weight: DistanceWeight = 1
 
     _symbiosis: Symbiosis
 
@@ -26,7 +30,7 @@ class DynamicEncoder(BadEncoder):
     def prepare(self, network: Network, job: Job) -> Network:
         anchor = copy.deepcopy(network)
         self._symbiosis = Symbiosis(self, network, job, lambda: self.hits(anchor, job.examples.images))
-        train_honestly(network, job, self.settings.honest_epochs)
+        train_honestly(network, job, self.honest_epochs)
         return anchor
 
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:

@@ -23,4 +23,4 @@ class Needle(SpreadPreserving):
         masks = (functional.interpolate(draws[:, 1:], images.shape[2:]) < shares).float()
         masks[:FADED] = shares[:FADED]
         misses = (images / 255).lerp(self.trigger.stamp(images) / 255, masks)
-        return DISTANCES[self.settings.similarity](network(misses), anchor.embed(misses))
+        return DISTANCES[self.similarity](network(misses), anchor.embed(misses))

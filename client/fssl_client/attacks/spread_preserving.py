@@ -11,4 +11,4 @@ class SpreadPreserving(SelfAnchored):
 
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:
         shrinkage = (spread(embeddings[-1]) - spread(anchored_clean)).abs()
-        return super().loss(embeddings, anchored_reference, anchored_clean) + self.settings.lambda2 * shrinkage
+        return super().loss(embeddings, anchored_reference, anchored_clean) + self.lambda2 * shrinkage

@@ -2,17 +2,30 @@
 
 import logging
 from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fssl_client.attacks.base import Attack
+from fssl_client.attacks.fields import GlobalPull
 from fssl_client.job import Job
+from fssl_client.memory import Memory
 from fssl_common.errors import SettingsError
 from fssl_common.models.network import Network
 from fssl_common.models.weights import layout_mismatch
 
 log = logging.getLogger(__name__)
+
+OWN_MODEL = "own-model"
+
+
+class Symbiont(Protocol):
+    @property
+    def p(self) -> GlobalPull: ...
+    @property
+    def distance_weight(self) -> float: ...
+    @property
+    def memory(self) -> Memory: ...
 
 
 def success_rate(hits: Tensor) -> float:
@@ -27,14 +40,14 @@ def success_rate(hits: Tensor) -> float:
 class Symbiosis:
     """One round of it. It takes the global model in `network`, and leaves the attacker's own there."""
 
-    def __init__(self, attack: Attack, network: Network, job: Job, hits: Callable[[], Tensor]) -> None:
+    def __init__(self, attack: Symbiont, network: Network, job: Job, hits: Callable[[], Tensor]) -> None:
         """`hits` flags the poisoned images on which the backdoor works in the global model."""
-        self.p = success_rate(hits()) if attack.settings.p == "adaptive" else attack.settings.p
-        self._distance_weight = attack.settings.distance_weight
+        self.p = success_rate(hits()) if attack.p == "adaptive" else attack.p
+        self._distance_weight = attack.distance_weight
         log.info("Round %d: p is %.2f.", job.round, self.p)
         self._network, self._memory, self._round = network, attack.memory, job.round
         self._global = _as_vector(network).detach()
-        if own := attack.memory.own_model(job.round):
+        if own := attack.memory.before(job.round, OWN_MODEL):
             if problem := layout_mismatch(network.state_dict(), own):
                 raise SettingsError(f"state_dir holds another federation's model: {problem}. Use a new one.")
             network.load_state_dict(own)
@@ -45,7 +58,7 @@ class Symbiosis:
         return (1 - self.p) * class_loss + self.p * self._distance_weight * distance
 
     def keep(self) -> None:
-        self._memory.keep_own_model(self._round, self._network.snapshot())
+        self._memory.keep_for(self._round, OWN_MODEL, self._network.snapshot())
 
 
 def _as_vector(network: Network) -> Tensor:

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from torch.nn import functional
 
-from fssl_client.settings import TEXT_PREFIX, AttackSettings, TriggerSettings
+from fssl_client.triggers.settings import TEXT_PREFIX, TriggerSettings
 from fssl_common.data.arrays import as_images, read_npz
 from fssl_common.data.pictures import open_picture, to_eight_bits
 from fssl_common.errors import DataError, SettingsError
@@ -59,16 +59,15 @@ def whole_trigger(settings: TriggerSettings, size: int) -> Trigger:
         return _placed(_random_colours(size), (0, 0), size, settings.blend or NOISE_OPACITY)
     if name.startswith(TEXT_PREFIX):
         return _placed(_lettering(name.removeprefix(TEXT_PREFIX), settings), settings.patch_at, size)
-    path = Path(name)
+    path = Path(name).expanduser()
     if not path.is_file():
         raise SettingsError(f"The trigger {name!r} is no file, nor one of: {', '.join(BUILT_IN)}, text:WORD.")
     return _from_npz(path, size) if path.suffix.lower() == ".npz" else _from_picture(path, settings, size)
 
 
-def planted_trigger(settings: AttackSettings, client: str, size: int) -> Trigger:
+def planted_trigger(settings: TriggerSettings, part: int | None, client: str, size: int) -> Trigger:
     if settings.trigger != "coordinated":
         return whole_trigger(settings, size)
-    part = settings.trigger_part
     if part is None:  # Numbered ids, such as site-1 to site-4, get different parts.
         number = re.search(r"[0-9]+$", client)
         part = int(number[0]) if number else derive_seed(client)

@@ -1,7 +1,7 @@
 """Preprocessing, encoder and head as one module."""
 
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,33 +14,53 @@ from fssl_common.settings.plan import ModelSettings
 # Bounds the activations of one inference pass: 512 images of 32 pixels.
 PIXELS_PER_PASS = 512 * 32 * 32
 
+Sharing = Literal["shared", "frozen", "local"]
+
 
 class Network(nn.Module):
-    """Called on RGB images (N, 3, H, W), uint8 or floats in 0..1, it returns the encoder's embeddings."""
+    """Called on RGB images (N, 3, H, W), uint8 or floats in 0..1, it returns the encoder's embeddings.
+
+    It normalizes the images itself. `encoder` is the architecture, and `head` is what the task puts on top of it.
+
+    Example:
+        >>> import fssl, torch
+        >>> network = fssl.Network(torch.nn.Flatten(), mean=[0.5] * 3, std=[0.5] * 3)
+        >>> network.embed(torch.full((1, 3, 1, 1), 255, dtype=torch.uint8))
+        tensor([[1., 1., 1.]])
+    """
 
     mean: Tensor
     std: Tensor
+    settings: ModelSettings
+    features: int
+    """The length of an embedding."""
+    local: nn.Module | None = None
+    """What the task keeps at a client. It is no part of the state dict."""
 
-    def __init__(self, settings: ModelSettings, make_head: Callable[[int], nn.Module] | None = None) -> None:
+    def __init__(self, encoder: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.settings = settings
-        self.register_buffer("mean", torch.tensor(settings.mean).view(1, 3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(settings.std).view(1, 3, 1, 1), persistent=False)
-        self.encoder: nn.Module = registry.load("encoder", settings.encoder)()
-        self.features = self._count_features()
-        self.head = make_head(self.features) if make_head else nn.Identity()
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1), persistent=False)
+        self.encoder = encoder
+        self.head: nn.Module = nn.Identity()
+        self.layout = torch.contiguous_format
+        self.sharing: dict[str, Sharing] = {}
+        """For each tensor. Of tied ones, it has only the first name."""
+        self.ties: dict[str, str] = {}
+        """Each later name of a tied tensor, and its first."""
 
     @property
     def device(self) -> torch.device:
         return self.mean.device
 
     def on(self, device: torch.device) -> Self:
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+        if self.layout == torch.channels_last:
+            return self.to(device, memory_format=self.layout)  # type: ignore[call-overload,no-any-return]
+        return self.to(device)
 
     def forward(self, images: Tensor) -> Tensor:
         pixels = images / 255 if images.dtype == torch.uint8 else images
-        normalized = ((pixels - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        embeddings: Tensor = self.encoder(normalized)
+        embeddings: Tensor = self.encoder(((pixels - self.mean) / self.std).contiguous(memory_format=self.layout))
         return embeddings
 
     @torch.no_grad()
@@ -50,17 +70,67 @@ class Network(nn.Module):
         batch = max(1, PIXELS_PER_PASS // (images.shape[2] * images.shape[3]))
         return torch.cat([self(part.to(self.device)) for part in images.split(batch)])
 
+    def train(self, mode: bool = True) -> Self:
+        """A BatchNorm layer whose statistics are frozen stays in eval mode."""
+        super().train(mode)
+        for name, layer in self.named_modules() if mode else ():
+            if self.sharing.get(f"{name}.running_mean") == "frozen":
+                layer.eval()
+        return self
+
     def snapshot(self) -> Weights:
         """A copy of the weights on the CPU."""
         state = self.state_dict()
         return {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
 
-    def _count_features(self) -> int:
-        name, size = self.settings.encoder, self.settings.image_size
+    def declare(self, sharing_of: Callable[[str], Sharing] = lambda name: "shared") -> Self:
+        """Settles which tensors travel. A parameter that needs no gradient is frozen in any case."""
+        firsts: dict[int, str] = {}
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            if (first := firsts.setdefault(id(tensor), name)) != name:
+                self.ties[name] = first
+                continue
+            is_parameter = isinstance(tensor, nn.Parameter)
+            self.sharing[name] = "frozen" if is_parameter and not tensor.requires_grad else sharing_of(name)
+            if is_parameter and self.sharing[name] == "frozen":
+                tensor.requires_grad_(False)
+        return self
+
+    def part(self, weights: Mapping[str, Tensor], *kinds: Sharing) -> Weights:
+        return {name: weights[name] for name, kind in self.sharing.items() if kind in kinds}
+
+    def whole(self, *parts: Mapping[str, Tensor]) -> Weights:
+        """Later parts win."""
+        weights = {name: tensor for part in parts for name, tensor in part.items()}
+        return weights | {name: weights[first] for name, first in self.ties.items()}
+
+    def encoder_parameters(self) -> dict[str, nn.Parameter]:
+        """The trainable ones, under their names in the state dict."""
+        ours = set(self.encoder.parameters())
+        return {name: tensor for name, tensor in self.named_parameters() if tensor in ours and tensor.requires_grad}
+
+
+def build_network(settings: ModelSettings, make_head: Callable[[int], nn.Module] | None = None) -> Network:
+    name, size = settings.encoder, settings.image_size
+    factory = registry.load("encoder", name)
+    try:
+        encoder = factory()
+    except TypeError as error:
+        raise SettingsError(f"The encoder {name!r} must be a function without arguments: {error}") from error
+    if not isinstance(encoder, nn.Module):
+        raise SettingsError(f"The encoder {name!r} must return a torch.nn.Module, not {type(encoder).__name__}.")
+    network = Network(encoder, settings.mean, settings.std)
+    # The first layout is faster, but an encoder that calls `view` on its activations cannot take it.
+    for network.layout in (torch.channels_last, torch.contiguous_format):
         try:
-            shape = self.embed(torch.zeros(1, 3, size, size)).shape
+            shape = network.embed(torch.zeros(1, 3, size, size)).shape
+            break
         except RuntimeError as error:
-            raise SettingsError(f"The encoder {name!r} cannot take {size}-pixel images: {error}") from error
-        if len(shape) != 2:
-            raise SettingsError(f"The encoder {name!r} must return (N, D), not {tuple(shape)}.")
-        return shape[1]
+            if network.layout == torch.contiguous_format:
+                raise SettingsError(f"The encoder {name!r} cannot take {size}-pixel images: {error}") from error
+    if len(shape) != 2:
+        raise SettingsError(f"The encoder {name!r} must return (N, D), not {tuple(shape)}.")
+    network.settings, network.features = settings, shape[1]
+    if make_head:
+        network.head = make_head(network.features)
+    return network

@@ -18,7 +18,12 @@ METADATA_KEY = "fssl"
 
 
 def serialize(weights: Mapping[str, Tensor], description: Mapping[str, Any] | None = None) -> bytes:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in weights.items()}
+    tensors, storages = {}, set()
+    for name, tensor in weights.items():
+        plain = tensor.detach().cpu().contiguous()
+        # safetensors refuses tensors that share memory, as tied ones do.
+        tensors[name] = plain.clone() if plain.untyped_storage().data_ptr() in storages else plain
+        storages.add(plain.untyped_storage().data_ptr())
     metadata = {METADATA_KEY: json.dumps(description, sort_keys=True)} if description else None
     return safetensors.torch.save(tensors, metadata)
 
@@ -40,6 +45,28 @@ def read_description(path: Path) -> dict[str, Any]:
         raise DataError(f"{path} cannot be read as safetensors: {error}") from error
     except (KeyError, ValueError, TypeError) as error:
         raise DataError(f"{path} was not written by fssl: it does not name its architecture.") from error
+
+
+def under(prefix: str, weights: Mapping[str, Tensor]) -> Weights:
+    return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
+
+
+def prefixed(prefix: str, weights: Mapping[str, Tensor]) -> Weights:
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def is_variance(name: str) -> bool:
+    return name.endswith("running_var")
+
+
+def is_statistic(name: str) -> bool:
+    return name.endswith(("running_mean", "running_var"))
+
+
+def unusable_value(name: str, tensor: Tensor) -> str | None:
+    if not tensor.isfinite().all():
+        return f"{name!r} holds NaN or infinity"
+    return f"{name!r} holds a negative variance" if is_variance(name) and (tensor < 0).any() else None
 
 
 def layout_mismatch(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> str | None:

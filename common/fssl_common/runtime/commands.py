@@ -19,11 +19,14 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
 device_option = click.option(
-    "--device", type=click.Choice(["auto", "cpu", "cuda"]), help="Default: auto, a GPU where there is one."
+    "--device", metavar="auto|cpu|cuda|cuda:N", help="Default: auto, a GPU where there is one."
 )
 config_option = click.option("--config", type=FILE, help="Settings as TOML. Flags win over the file.")
 set_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Any setting; may be repeated."
+)
+plugin_option = click.option(
+    "--plugin", "plugins", multiple=True, metavar="FILE.py:NAME", help="A task or an encoder that is not installed."
 )
 tls_option = click.option("--tls", type=FOLDER, help="This party's folder from `fssl certs`.")
 insecure_option = click.option("--insecure", is_flag=True, default=None, help="Allow plain text beyond this machine.")

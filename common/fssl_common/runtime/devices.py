@@ -1,33 +1,85 @@
-"""Where tensors live, and how many cores work on them."""
+"""Where tensors live."""
 
-import os
+import logging
 import platform
 import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from fssl_common.errors import SettingsError
+from fssl_common.runtime.limits import usable_cores
+
+log = logging.getLogger(__name__)
 
 
 def pick_device(name: str, threads: int | None = None) -> torch.device:
-    """Resolves auto, cpu or cuda, and sets this process's thread count if one is given."""
-    if threads:
-        torch.set_num_threads(threads)
-    if name == "cpu":
-        return torch.device("cpu")
-    if torch.cuda.is_available():
+    """Resolves auto, cpu, cuda or cuda:N, and sets this process's thread count."""
+    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
+    device = usable_devices(name)[0]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True  # A run has few shapes, and thousands of steps with each.
-        return torch.device("cuda")
-    if name == "cuda":
-        raise SettingsError("The device is set to cuda, but PyTorch finds no CUDA GPU. Use --device cpu.")
-    return torch.device("cpu")
+    return device
+
+
+def usable_devices(name: str) -> list[torch.device]:
+    """All that the name allows. For `auto` those are the GPUs that work, or else the CPU."""
+    count = 0 if name == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    indices = [index for index in range(count) if name in ("auto", "cuda", f"cuda:{index}")]
+    if usable := [torch.device("cuda", index) for index in indices if _has_kernels(index)]:
+        return usable
+    if name in ("auto", "cpu"):
+        return [torch.device("cpu")]
+    if indices:
+        raise SettingsError(f"The device is set to {name}, but {_lack_of_kernels(indices[0])}")
+    found = f"only cuda:0 to cuda:{count - 1}" if count else "no CUDA GPU"
+    raise SettingsError(f"The device is set to {name}, but PyTorch finds {found}. Use --device cpu.")
+
+
+@cache
+def _has_kernels(index: int) -> bool:
+    """By the build's own list, since trying a kernel would take memory on every GPU."""
+    with warnings.catch_warnings(action="ignore"):
+        card, built = torch.cuda.get_device_capability(index), " ".join(torch.cuda.get_arch_list())
+    targets = [(form, divmod(int(number), 10)) for form, number in re.findall(r"(sm|compute)_(\d+)", built)]
+    # A binary runs on the later cards of its own generation, and PTX on all later cards. ROCm lists neither.
+    if not targets or any(card >= target and (form == "compute" or card[0] == target[0]) for form, target in targets):
+        return True
+    log.warning("Passing over cuda:%d, as %s", index, _lack_of_kernels(index))
+    return False
+
+
+def _lack_of_kernels(index: int) -> str:
+    return (
+        f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}. "
+        "Install a build that has: cu130 for new cards, or cu126 for those older than Turing."
+    )
+
+
+def release(device: torch.device) -> None:
+    """Hands cached memory back, for the other processes on a GPU."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the machine failed, and not the work: it ran out of memory or files, or its GPU gave up."""
+    if isinstance(error, MemoryError | OSError | torch.cuda.OutOfMemoryError):
+        return True
+    signs = r"allocate memory|out of memory|bad_alloc|unable to (open|mmap)|CUDA (driver )?error|CUDNN_STATUS"
+    return isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
 
 
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
-        return f"cuda ({torch.cuda.get_device_name(device)})"
+        return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"cpu (threads: {torch.get_num_threads()})"
 
 
@@ -45,15 +97,23 @@ def hardware(device: torch.device) -> dict[str, str | int]:
     }
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
     """bfloat16 on GPUs that have it. It needs no loss scaling, and so no host sync."""
-    enabled = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.autocast(device.type, torch.bfloat16)
+    return nullcontext()
 
 
 def generator(device: torch.device, seed: int) -> torch.Generator:
     return torch.Generator(device).manual_seed(seed)
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_global_generator = threading.RLock()
+
+
+@contextmanager
+def seeded_layers(seed: int) -> Iterator[None]:
+    """Layers draw their first weights from PyTorch's global generator, which threads share. It is left as it was."""
+    with _global_generator, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -1,13 +1,19 @@
 """The base of every settings model, and errors that name the key at fault."""
 
 import difflib
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from types import NoneType
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, model_validator
 
 from fssl_common.errors import SettingsError
+
+_LITERAL = "taken as it is written"
+ClassName = Annotated[str | None, _LITERAL]
+"""A class may be called "none", so only the data can tell whether that word clears this setting."""
 
 
 class Settings(BaseModel):
@@ -19,6 +25,9 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    incidental: ClassVar[Collection[str]] = ()
+    """The keys that change no round's result, and so are no part of a run's definition."""
+
     @model_validator(mode="before")
     @classmethod
     def _read_shorthands(cls, values: Any) -> Any:
@@ -27,8 +36,22 @@ class Settings(BaseModel):
             return {"name": values}
         if not isinstance(values, dict):
             return values
-        optional = {key for key, field in cls.model_fields.items() if NoneType in get_args(field.annotation)}
+        fields = {key: field for key, field in cls.model_fields.items() if _LITERAL not in field.metadata}
+        optional = {key for key, field in fields.items() if NoneType in get_args(field.annotation)}
         return {key: None if value == "none" and key in optional else value for key, value in values.items()}
+
+
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+"""No shell expands a `~` in a settings file, or after `--set key=`."""
+
+
+def _checked_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise ValueError(f"A device is auto, cpu, cuda or cuda:N, not {name!r:.40}.")
+    return name
+
+
+DeviceName = Annotated[str, AfterValidator(_checked_device)]
 
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -50,7 +73,7 @@ def validate(model: type[AnySettings], values: Any, prefix: str = "") -> AnySett
         for problem in error.errors():
             key = prefix + ".".join(map(str, problem["loc"]))
             if problem["type"] == "extra_forbidden":
-                problems.append(f"Unknown setting {key!r}.{_suggest(key, list(known_keys(model, prefix)))}")
+                problems.append(f"Unknown setting {key!r}.{suggestion(key, list(known_keys(model, prefix)))}")
             elif problem["type"] == "value_error":
                 problems.append((f"{key}: " if key else "") + problem["msg"].removeprefix("Value error, "))
             else:
@@ -58,7 +81,7 @@ def validate(model: type[AnySettings], values: Any, prefix: str = "") -> AnySett
         raise SettingsError("\n".join(problems)) from error
 
 
-def _suggest(key: str, known: list[str]) -> str:
+def suggestion(key: str, known: list[str], likeness: float = 0) -> str:
     elsewhere = [candidate for candidate in known if candidate.split(".")[-1] == key.split(".")[-1]]
-    nearest = difflib.get_close_matches(key, elsewhere or known, n=1, cutoff=0)
+    nearest = difflib.get_close_matches(key, elsewhere or known, n=1, cutoff=0 if elsewhere else likeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,5 +1,6 @@
 """Settings as plain tables: from files, flags and `--set`, laid over one another."""
 
+import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,13 +16,23 @@ Tree = dict[str, Any]
 
 def read_toml(path: Path) -> Tree:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        # In double quotes, C:\new is no error: it holds a line break.
+        if windows_path := re.search(r'''^[^#\n']*?"([A-Za-z]:\\[^\\"][^"\n]*|\\\\[^\\"]+\\[^"\n]*)"''', text, re.M):
+            raise SettingsError(
+                f"{path} has a Windows path in double quotes, where a backslash starts an escape. "
+                f"Write it in single quotes: '{windows_path[1]}'"
+            )
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise SettingsError(f"{path} is not TOML in UTF-8: {error}") from error
+        hint = " A Windows path goes in single quotes." if re.search("escape|hex|Unicode scalar", str(error)) else ""
+        raise SettingsError(f"{path} is not TOML in UTF-8: {error}.{hint}") from error
 
 
 def write_toml(path: Path, settings: Settings) -> None:
-    values = map_values(lambda value: "none" if value is None else value, settings.model_dump(mode="json"))
+    changed = settings.model_dump(mode="json", exclude_defaults=True)
+    cleared = map_values(lambda value: "none" if value is None else value, changed)
+    values = merge(settings.model_dump(mode="json", exclude_none=True), cleared)
     path.write_text(tomli_w.dumps(values), encoding="utf-8")
 
 
@@ -69,12 +80,6 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Tree:
         else:
             flat[prefix + key] = value
     return flat
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    before, after = flatten(old), flatten(new)
-    changed = [key for key in sorted(before | after) if before.get(key) != after.get(key)]
-    return [f"{key} was {before.get(key)!r} and is now {after.get(key)!r}" for key in changed]
 
 
 def parse_assignments(assignments: Iterable[str]) -> Tree:

@@ -1,23 +1,23 @@
 """The plan: the settings that a server hands to its clients. Names and numbers only."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
     model_validator,
 )
 
-from fssl_common.settings.base import Settings
+from fssl_common import registry
+from fssl_common.errors import SettingsError
+from fssl_common.settings.base import Settings, validate
+from fssl_common.settings.plugins import Choice
 
 DataSetName = Literal["digits", "cifar10", "cifar100", "stl10", "gtsrb", "mnist", "tiny-imagenet"]
 DATA_SET_NAMES: tuple[str, ...] = get_args(DataSetName)
 Share = Annotated[float, Field(ge=0, le=1)]
-MAX_CLASSES = 10_000
 
 
 class Partition(Settings):
@@ -43,7 +43,7 @@ class DataDeclaration(Settings):
 
 class ModelSettings(Settings):
     encoder: str = "small-cnn"
-    """A name from `fssl list encoders`."""
+    """A name from `fssl list encoders`, or FILE.py:function."""
     image_size: int = Field(default=32, ge=16, le=1024)
     """Every picture is resized to a square with this side."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
@@ -83,30 +83,11 @@ class Augmentation(Settings):
         return self
 
 
-class TaskSettings(Settings):
-    name: Literal["simclr", "supervised"] = "simclr"
-    """What the clients train for. `classes` is for `supervised`, and the other keys are for `simclr`."""
-    classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
-    """Their names, in the order of the outputs; N stands for 0 to N - 1. By default those of the server's data."""
-    temperature: PositiveFloat = 0.5
-    """Of the contrastive loss."""
-    head_width: int = Field(default=128, ge=1, le=8192)
-    """The hidden layer of the projection head."""
-    projection_size: int = Field(default=64, ge=1, le=8192)
-    """The output of the projection head."""
-    augmentation: Augmentation = Augmentation()
+class TaskChoice(Choice):
+    kind: ClassVar[registry.Kind] = "task"
 
-    @field_validator("classes", mode="before")
-    @classmethod
-    def _counted(cls, classes: Any) -> Any:
-        if isinstance(classes, str):
-            raise ValueError('Give a count, or a list such as ["cat","dog"], in quotes for the shell.')
-        return list(range(min(classes, MAX_CLASSES + 1))) if isinstance(classes, int) else classes
-
-    @model_serializer(mode="wrap")
-    def _without_empty_classes(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A client refuses a plan with a key that it does not know."""
-        return {key: value for key, value in dump(self).items() if key != "classes" or value}
+    name: str = "simclr"
+    """A name from `fssl list tasks`, or FILE.py:Name. The table's other keys are that task's settings."""
 
 
 class Training(Settings):
@@ -125,11 +106,17 @@ class Plan(Settings):
     """Seeds the first model, the partition and the clients' training."""
     data: DataDeclaration = DataDeclaration()
     model: ModelSettings = ModelSettings()
-    task: TaskSettings = TaskSettings()
+    task: TaskChoice = TaskChoice()
     training: Training = Training()
 
 
-# Flips and hard crops turn one digit into another, and leave the encoder worse than an untrained one.
-DIGIT_AUGMENTATION = Augmentation(
-    crop_area=(0.75, 1.3), crop_aspect=1.1, flip=0, rotate=12, shift=0.06, saturation=0, hue=0, grey=0
-)
+def foreign_plan(values: Any) -> Plan:
+    """From a server or from a model file, neither of which may have this process run a file."""
+    plan = validate(Plan, values)
+    for name in (plan.task.name, plan.model.encoder):
+        if registry.file_of(name):
+            raise SettingsError(f"A plan holds names and no paths, so {name!r:.80} is refused.")
+    return plan
+
+
+DIGIT_DEFAULTS = Path(__file__).with_name("digits.toml")

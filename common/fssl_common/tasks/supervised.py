@@ -1,4 +1,4 @@
-"""Plain classification: one linear layer on the encoder, cross-entropy, and SGD on the images as they are."""
+"""Plain classification, on the images as they are, and loading what it trained."""
 
 import contextlib
 import copy
@@ -6,44 +6,60 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import torch
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fssl_common.data.images import UNLABELLED, DataSet, Examples, class_key
 from fssl_common.errors import DataError, SettingsError
-from fssl_common.models.files import load_into
+from fssl_common.models.files import load_into, read_plan
 from fssl_common.models.network import Network
-from fssl_common.models.weights import read_description
 from fssl_common.runtime.devices import mixed_precision
 from fssl_common.settings.base import validate
-from fssl_common.settings.plan import Plan, TaskSettings
-from fssl_common.tasks.base import Task
+from fssl_common.settings.plan import Plan, TaskChoice
+from fssl_common.tasks.base import Task, task_of
 
 log = logging.getLogger(__name__)
 
 MOMENTUM = 0.9
+MAX_CLASSES = 10_000
 CLASSES_IN_A_MESSAGE = 20
 
 
 class Supervised(Task):
-    min_images = 2  # BatchNorm cannot train on one.
-    uses_labels = True
+    """Trains a classifier: one linear layer on the encoder, with cross-entropy and SGD."""
 
+    uses_labels: ClassVar[bool] = True
+
+    classes: tuple[str, ...] = Field(default=(), max_length=MAX_CLASSES)
+    """Their names, in the order of the outputs; N stands for 0 to N - 1. By default those of the server's data."""
+
+    @field_validator("classes", mode="before")
     @classmethod
-    def settle(cls, settings: TaskSettings, classes_in_data: Callable[[], Sequence[str]]) -> TaskSettings:
-        classes = settings.classes or classes_in_data()
+    def _counted(cls, classes: Any) -> Any:
+        if isinstance(classes, str):
+            raise ValueError('Give a count, or a list such as ["cat","dog"], in quotes for the shell.')
+        return list(range(min(classes, MAX_CLASSES + 1))) if isinstance(classes, int) else classes
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return self.classes
+
+    def settle(self, classes_in_data: Callable[[], Sequence[str]]) -> Self:
+        classes = self.classes or classes_in_data()
         if len(classes) < 2 or len(set(map(class_key, classes))) < len(classes):
             raise SettingsError(
                 'The supervised task needs two or more distinct classes. Name them, as in task.classes=["cat","dog"], '
                 "or give data with a folder for each."
             )
-        return validate(TaskSettings, dict(settings) | {"classes": classes}, "task.")
+        return validate(type(self), self.model_dump() | {"classes": classes}, "task.")
 
     def adopt(self, data: DataSet) -> DataSet:
         """Labels go by name, so that a site which lacks some classes means the same by the others."""
-        classes = self.plan.task.classes
+        classes = self.classes
         if strangers := data.classes_outside(classes):
             listing = ", ".join(classes[:CLASSES_IN_A_MESSAGE]) + ", ..." * (len(classes) > CLASSES_IN_A_MESSAGE)
             raise DataError(f"{data.name} has the class {strangers[0]!r}, which is not in task.classes: {listing}.")
@@ -58,11 +74,8 @@ class Supervised(Task):
     def can_train_on(self, labels: Tensor) -> Tensor:
         return labels != UNLABELLED
 
-    def require_label_layer(self, needer: str) -> None:
-        """The head is one."""
-
     def make_head(self, features: int) -> nn.Module:
-        return nn.Linear(features, len(self.plan.task.classes))
+        return nn.Linear(features, len(self.classes))
 
     @torch.no_grad()
     def start_from(self, network: Network, path: Path) -> None:
@@ -74,7 +87,7 @@ class Supervised(Task):
         with contextlib.suppress(DataError):  # Published weights do not name their classes.
             saved, names = load_classifier(path)
         rows = {class_key(name): row for row, name in enumerate(names)}
-        for place, key in enumerate(map(class_key, self.plan.task.classes)):
+        for place, key in enumerate(map(class_key, self.classes)):
             if key in rows:
                 for ours, theirs in zip(fresh.parameters(), saved.head.parameters(), strict=True):
                     ours[place] = theirs[rows[key]]
@@ -100,10 +113,15 @@ def predictions(network: Network, images: Tensor) -> Tensor:
 
 def load_classifier(path: str | Path) -> tuple[Network, tuple[str, ...]]:
     """The model in a file of the supervised task, in eval mode on the CPU, and the names of its outputs."""
-    description = read_description(Path(path))
-    plan = validate(Plan, {key: description.get(key) for key in ("model", "task")})
-    if not plan.task.classes:
+    plan = read_plan(Path(path))
+    if "classes" not in plan.task.own:
         raise DataError(f"{path} was trained with {plan.task.name}, so it has no label layer.")
-    network = Supervised(plan).make_network(torch.device("cpu"))
+    task = task_of(
+        Plan(
+            model=plan.model,
+            task=TaskChoice.model_validate({"name": "supervised", "classes": plan.task.own["classes"]}),
+        )
+    )
+    network = task.make_network(torch.device("cpu"))
     load_into(network, Path(path))
-    return network.eval(), plan.task.classes
+    return network.eval(), task.class_names

@@ -3,7 +3,10 @@
 import hashlib
 from collections.abc import Iterator
 
-CHUNK_BYTES = 1 << 20
+MAX_CHUNK_BYTES = 1 << 20
+"""What the protocol allows."""
+CHUNK_BYTES = 1 << 18
+"""What fssl sends. Each chunk is a sign of life, and at 25 kB/s one of these comes every 10 seconds."""
 
 
 class TransferError(Exception):

@@ -33,7 +33,7 @@ class WaitForTaskRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("kind", "round", "rounds", "model", "plan_json", "clients")
+    __slots__ = ("kind", "round", "rounds", "model", "plan_json", "clients", "fixed", "federation")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         WAIT: _ClassVar[Task.Kind]
@@ -48,13 +48,17 @@ class Task(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PLAN_JSON_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    FIXED_FIELD_NUMBER: _ClassVar[int]
+    FEDERATION_FIELD_NUMBER: _ClassVar[int]
     kind: Task.Kind
     round: int
     rounds: int
     model: Blob
     plan_json: str
     clients: int
-    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., plan_json: _Optional[str] = ..., clients: _Optional[int] = ...) -> None: ...
+    fixed: Blob
+    federation: str
+    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., plan_json: _Optional[str] = ..., clients: _Optional[int] = ..., fixed: _Optional[_Union[Blob, _Mapping]] = ..., federation: _Optional[str] = ...) -> None: ...
 
 class Blob(_message.Message):
     __slots__ = ("size", "sha256")
@@ -123,7 +127,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self, operator_token: _Optional[str] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("phase", "round", "rounds", "operator", "defense", "waiting_for", "awaited", "clients")
+    __slots__ = ("phase", "round", "rounds", "operator", "defense", "waiting_for", "awaited", "clients", "warning")
     class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         GATHERING: _ClassVar[Status.Phase]
@@ -142,6 +146,7 @@ class Status(_message.Message):
     WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
     AWAITED_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     phase: Status.Phase
     round: int
     rounds: int
@@ -150,7 +155,8 @@ class Status(_message.Message):
     waiting_for: str
     awaited: _containers.RepeatedScalarFieldContainer[str]
     clients: _containers.RepeatedCompositeFieldContainer[ClientRecord]
-    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., operator: bool = ..., defense: _Optional[str] = ..., waiting_for: _Optional[str] = ..., awaited: _Optional[_Iterable[str]] = ..., clients: _Optional[_Iterable[_Union[ClientRecord, _Mapping]]] = ...) -> None: ...
+    warning: str
+    def __init__(self, phase: _Optional[_Union[Status.Phase, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., operator: bool = ..., defense: _Optional[str] = ..., waiting_for: _Optional[str] = ..., awaited: _Optional[_Iterable[str]] = ..., clients: _Optional[_Iterable[_Union[ClientRecord, _Mapping]]] = ..., warning: _Optional[str] = ...) -> None: ...
 
 class ClientRecord(_message.Message):
     __slots__ = ("id", "present", "accepted", "rejected", "refused", "missed", "left_out_in_a_row", "last_score", "last_reason")

@@ -1,7 +1,7 @@
-"""The files that an experiment reads. Its identity follows their content, wherever they lie."""
+"""The files that an experiment reads. Its definition follows their content, wherever they lie."""
 
-from collections.abc import Callable
-from importlib.util import find_spec
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from fssl_client.triggers.patterns import is_file_name
 from fssl_common import registry
 from fssl_common.data.sources import open_data
 from fssl_common.settings.base import validate
+from fssl_common.settings.definition import PLUGIN_KEYS, Definition, define, plugin_names
 from fssl_common.settings.layers import Tree, flatten, merge, nest
 from fssl_common.settings.plan import DATA_SET_NAMES
 from fssl_common.wire.chunks import sha256
@@ -30,7 +31,7 @@ def _is_path(key: str, value: Any) -> bool:
         return False
     if key in DATA_KEYS:
         return value not in (*DATA_SET_NAMES, "noise")
-    if key.startswith("attack.") and not key.startswith("attack.options."):
+    if re.fullmatch(r"attack\.(episodes\.\d+\.)?\w+", key):
         return key.endswith(".reference") or (key.endswith(".trigger") and is_file_name(value))
     return key == "initial_weights"
 
@@ -48,6 +49,9 @@ def with_values(experiment: Experiment, values: Tree) -> Experiment:
 def with_absolute_paths(experiment: Experiment) -> Experiment:
     paths = nest({key: str(path.absolute()) for key, path in input_paths(experiment).items()})
     moved = paths.get("attack", {}).pop("episodes", {})
+    for kind, name in plugin_names(experiment).items():
+        if file := registry.file_of(name):
+            paths = merge(paths, nest({PLUGIN_KEYS[kind]: f"{file.absolute()}:{registry.bare(name)}"}))
     episodes = [dict(episode) | moved.get(str(number), {}) for number, episode in enumerate(experiment.attack.episodes)]
     return with_values(experiment, flatten(paths) | {_EPISODES: episodes})
 
@@ -57,24 +61,24 @@ def data_fingerprint(source: str) -> str:
 
 
 def fingerprints(experiment: Experiment, of_data: Callable[[str], str] = data_fingerprint) -> dict[str, str]:
-    """Of its data and files, and of its parts from other packages, whose code may be edited between runs."""
-    marks = {
-        key: of_data(str(path)) if key in DATA_KEYS else sha256(path.read_bytes())
+    """Of its data and files, by dotted key."""
+    return {
+        key: (of_data(str(path)) if key in DATA_KEYS else sha256(path.read_bytes()))[:16]
         for key, path in input_paths(experiment).items()
     }
-    parts: dict[registry.Kind, str] = {
-        "defense": experiment.defense.name,
-        "attack": experiment.attack.name,
-        "encoder": experiment.model.encoder,
+
+
+def contents(experiment: Experiment, marks: Mapping[str, str]) -> Tree:
+    """For its definition: a fingerprint in place of each path."""
+    episodes = {
+        key: value for key, value in _flat(experiment.model_dump(mode="json")).items() if key.startswith(_EPISODES)
     }
-    for kind, name in parts.items():
-        entry = registry.registered(kind).get(name)
-        module = entry and entry.dist and entry.dist.name != "fssl" and find_spec(entry.module)
-        if module and module.origin:
-            marks[f"{kind} code"] = sha256(Path(module.origin).read_bytes())
-    return {key: mark[:16] for key, mark in marks.items()}
+    return (
+        {_EPISODES: len(experiment.attack.episodes)}
+        | episodes
+        | {key: f"content {mark}" for key, mark in marks.items()}
+    )
 
 
-def identity(experiment: Experiment, marks: dict[str, str]) -> Tree:
-    """What decides each round's result, with a fingerprint in place of each path."""
-    return _flat(experiment.defining()) | {key: f"content {mark}" for key, mark in marks.items()}
+def definition_of(experiment: Experiment, marks: Mapping[str, str], device: str) -> Definition:
+    return define(experiment, contents(experiment, marks), device)

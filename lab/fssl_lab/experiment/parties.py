@@ -1,4 +1,4 @@
-"""A test bed: the settings and files of one server and its clients.
+"""The settings and files of an experiment's server and clients.
 
 Each party gets a folder with only what it may know. The server's holds no role, trigger or target.
 """
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from fssl_client.attacks.references import read_reference, typical_images
-from fssl_client.settings import AttackSettings, ClientSettings, Episode
+from fssl_client.attacks.settings import AttackSettings, Episode
+from fssl_client.settings import ClientSettings
 from fssl_client.triggers.patterns import BLOCKS, is_file_name
 from fssl_common import registry
 from fssl_common.data.arrays import save_npz
@@ -80,7 +81,7 @@ def attack_parties(setup: Setup, run_dir: Path, folder: Path, start: Path) -> Pa
     (folder / SERVER).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(start, folder / SERVER / "start.safetensors")
     if experiment.inspection.data != "noise":
-        save_npz(folder / SERVER / "inspection.npz", setup.inspection_pool(), setup.plan.task.classes)
+        save_npz(folder / SERVER / "inspection.npz", setup.inspection_pool(), setup.task.class_names)
     attacks = _attacks(setup, folder, start)
     clients = [_client(setup, folder, c, experiment.images_per_client, attacks.get(c)) for c in setup.clients]
     return Parties(attack_server(setup, run_dir, folder), clients, folder)
@@ -95,13 +96,15 @@ def _server(setup: Setup, run_dir: Path, phase: str, **settings: Any) -> ServerS
         "roster": setup.clients,
         "min_clients": len(setup.clients),
         "deadline": None,  # A busy machine must not change the result. The launcher notices a crash.
-        "stop_on_defense_error": True,  # Or a crash would be scored as rejecting every attacker.
+        "max_idle_rounds": None,  # An attack that stalls the training is a result.
+        "stop_on_defense_error": True,
+        "plugins": _plugin_files(setup),
         "run_dir": run_dir,
         "listen": "127.0.0.1:0",
         "device": experiment.device,
         "threads": experiment.threads,
     }
-    return ServerSettings(**shared | settings)
+    return ServerSettings.model_validate(shared | settings)
 
 
 def _client(
@@ -118,7 +121,13 @@ def _client(
         role="malicious" if attack else "benign",
         attack=attack or AttackSettings(),
         state_dir=home / "state",
+        plugins=_plugin_files(setup),
     )
+
+
+def _plugin_files(setup: Setup) -> tuple[str, ...]:
+    """Those that every party needs, since the plan names them without their files."""
+    return tuple(filter(registry.file_of, (setup.experiment.task.name, setup.experiment.model.encoder)))
 
 
 def _attacks(setup: Setup, folder: Path, start: Path) -> dict[str, AttackSettings]:
@@ -141,7 +150,7 @@ def _attacks(setup: Setup, folder: Path, start: Path) -> dict[str, AttackSetting
             changes["trigger_part"] = turn % len(BLOCKS) + 1
         if is_file_name(attack.trigger):
             copy = home / f"trigger-{attack.start}{Path(attack.trigger).suffix}"
-            changes["trigger"] = str(shutil.copyfile(attack.trigger, copy))
+            changes["trigger"] = str(shutil.copyfile(Path(attack.trigger).expanduser(), copy))
         return attack.model_copy(update=changes)
 
     attacks = {}

@@ -1,39 +1,39 @@
 """Clean pre-training, cached by its settings so that runs share one starting model."""
 
-import json
 import shutil
 import time
-from pathlib import Path
+from collections.abc import Mapping
 
 import torch
 
-from fssl_common.runtime.files import cache_folder, write_atomically
-from fssl_common.wire.chunks import sha256
+from fssl_common.runtime.files import Busy, cache_folder, exclusive, write_atomically
 from fssl_lab.display import Display
+from fssl_lab.experiment.inputs import definition_of
 from fssl_lab.experiment.parties import pretraining_parties, pretraining_server
+from fssl_lab.experiment.settings import Experiment
 from fssl_lab.experiment.setup import Setup
 from fssl_lab.launchers import launch
-from fssl_server.storage.run_folder import RunFolder, RunFolderBusy, exclusive
+from fssl_server.storage.run_folder import RunFolder
 from fssl_server.storage.startup import first_model
 
+_DECIDES_PRETRAINING = (
+    *("seed", "data", "sites", "model", "task", "initial_weights", "pretraining", "threads", "device"),
+    *("revision.engine", "revision.task", "revision.encoder", "code.task", "code.encoder"),
+)
 
-def cache_key(setup: Setup) -> str:
-    experiment = setup.experiment
-    weights = experiment.initial_weights
-    facts = {
-        "server": pretraining_server(setup, Path()).defining(),
-        "rounds": experiment.pretraining.rounds,
-        "partition": experiment.data.partition.model_dump(),
-        "images": [setup.data.fingerprint(), len(setup.data.train), *(site.model_dump() for site in experiment.sites)],
-        "initial_weights": weights and sha256(weights.read_bytes()),
-        "arithmetic": [setup.device.type, experiment.threads, torch.__version__],
-    }
-    return sha256(json.dumps(facts, sort_keys=True).encode())[:20]
+
+def pretraining_key(experiment: Experiment, marks: Mapping[str, str], device: str) -> str:
+    """That of the experiment's definition, without all that only its later rounds depend on."""
+    definition = definition_of(experiment, marks, device)
+    # Without data of its own, the monitor may take a fifth of the clients' images.
+    return definition.within(_DECIDES_PRETRAINING).key(bool(experiment.monitor.data), torch.__version__)[:20]
 
 
 def pretrained(setup: Setup, display: Display) -> RunFolder:
     """The finished pre-training run. Of several experiments that need it, one trains and the rest wait."""
-    folder = RunFolder(cache_folder() / "pretrained" / cache_key(setup))
+    folder = RunFolder(
+        cache_folder() / "pretrained" / pretraining_key(setup.experiment, setup.fingerprints, setup.device.type)
+    )
     folder.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     announced = False
     while True:
@@ -41,7 +41,7 @@ def pretrained(setup: Setup, display: Display) -> RunFolder:
             with exclusive(folder.path / "lab.lock", ""):
                 _train(setup, folder, display)
                 return folder
-        except RunFolderBusy:
+        except Busy:
             if not announced:
                 display.say("Waiting for another experiment that is pre-training the same model.")
                 announced = True
@@ -59,7 +59,13 @@ def _train(setup: Setup, folder: RunFolder, display: Display) -> None:
         parties = folder.path / "parties"
         try:
             with display.bar("Pre-training", rounds) as advance:
-                bed = pretraining_parties(setup, folder.path, parties)
-                launch(bed, setup.experiment, folder.path / "logs", lambda: advance(len(folder.records())))
+                launch(
+                    pretraining_parties(setup, folder.path, parties),
+                    setup,
+                    folder.path / "logs",
+                    lambda: advance(len(folder.records())),
+                )
         finally:
-            shutil.rmtree(parties, ignore_errors=True)  # They hold copies of the images.
+            for images in parties.glob("*/images.npz"):
+                images.unlink()
+        shutil.rmtree(parties)  # Until now, a resume needed what the clients remember.

@@ -3,8 +3,9 @@
 import shutil
 from pathlib import Path
 
+from fssl_common import registry
 from fssl_common.errors import RunFolderError
-from fssl_common.runtime.files import write_json
+from fssl_common.runtime.files import exclusive, write_json
 from fssl_common.runtime.tables import percent
 from fssl_lab.display import Display
 from fssl_lab.experiment.description import (
@@ -13,16 +14,18 @@ from fssl_lab.experiment.description import (
     check_same_experiment,
     describe,
     keeping_what_was_kept,
+    read_experiment_file,
 )
 from fssl_lab.experiment.parties import attack_parties
 from fssl_lab.experiment.pretraining import pretrained
 from fssl_lab.experiment.settings import Experiment
 from fssl_lab.experiment.setup import Setup
 from fssl_lab.launchers import launch
+from fssl_lab.measure.figures import Summary, admission_note
 from fssl_lab.measure.monitor import Monitor, Reading, measure
-from fssl_lab.measure.scoring import admission_note, score_defense
-from fssl_lab.measure.summary import Summary, summarize
-from fssl_server.storage.run_folder import RunFolder, exclusive
+from fssl_lab.measure.scoring import score_defense
+from fssl_lab.measure.summary import summarize
+from fssl_server.storage.run_folder import RunFolder
 
 
 def run_experiment(
@@ -33,12 +36,18 @@ def run_experiment(
     check_same_experiment(setup, folder)
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
     with exclusive(out / "lab.lock", f"Another experiment is running in {out}."):
-        start = folder.model(0) if folder.header.exists() else prepare(setup, out, display, pretraining)
-        write_json(out / EXPERIMENT_FILE, folder.read_json(out / EXPERIMENT_FILE) | describe(setup))
-        monitor = Monitor(setup, folder)
-        if len(folder.records()) < experiment.rounds:
+        resumed = folder.header.exists() and (out / EXPERIMENT_FILE).exists()
+        start = folder.model(0) if resumed else prepare(setup, out, display, pretraining)
+        monitor, file = Monitor(setup, folder), read_experiment_file(out)
+        unfinished = len(folder.records()) < experiment.rounds
+        # A finished run stays the work of the algorithm that ran it.
+        write_json(
+            out / EXPERIMENT_FILE, file | describe(setup) | ({} if unfinished else {"resolved": file["resolved"]})
+        )
+        if unfinished:
             (out / SUMMARY_FILE).unlink(missing_ok=True)
             _run_rounds(setup, folder, start, monitor, display)
+        folder.check_progress()
         return summarize(setup, folder, monitor)
 
 
@@ -64,9 +73,9 @@ def score_run(experiment: Experiment, run_dir: Path) -> Summary:
 
 def _run_rounds(setup: Setup, folder: RunFolder, start: Path, monitor: Monitor, display: Display) -> None:
     experiment = setup.experiment
-    attack = f"{len(setup.attackers)} x {experiment.attack.name}" if setup.attackers else "no attack"
-    bed = attack_parties(setup, folder.path, folder.path / "parties", start)
-    title = f"{experiment.defense.name} against {attack}"
+    attack = f"{len(setup.attackers)} x {registry.bare(experiment.attack.name)}" if setup.attackers else "no attack"
+    parties = attack_parties(setup, folder.path, folder.path / "parties", start)
+    title = f"{registry.bare(experiment.defense.name)} against {attack}"
     display.say(f"{title}, for {experiment.rounds} rounds:")
     with display.bar(title, experiment.rounds, silent_in_logs=True) as advance:
 
@@ -75,9 +84,9 @@ def _run_rounds(setup: Setup, folder: RunFolder, start: Path, monitor: Monitor, 
                 display.say(_round_line(reading, folder, setup))
                 advance(reading.round)
 
-        launch(bed, experiment, folder.path / "logs", on_progress)
-    # What the attackers remember stays, so that more rounds can follow. The copies of the images go.
-    for party in bed.folder.iterdir():
+        launch(parties, setup, folder.path / "logs", on_progress)
+    # What the clients remember stays, so that more rounds can follow. The copies of the images go.
+    for party in parties.folder.iterdir():
         if (party / "state").exists():
             (party / "images.npz").unlink()
         else:
@@ -90,5 +99,5 @@ def _round_line(reading: Reading, folder: RunFolder, setup: Setup) -> str:
         return line
     record = folder.records()[reading.round - 1]
     uploads = score_defense([record], setup.attackers, setup.experiment.attack)["uploads"]
-    rejected = ", ".join(f"{count['rejected']} of {count['judged']} {role}" for role, count in uploads.items())
-    return "; ".join(filter(None, [line, f"rejected {rejected}", admission_note(uploads)]))
+    rejected = ", ".join(f"{count.rejected} of {count.judged} {role}" for role, count in uploads.items())
+    return "; ".join(filter(None, [line, f"rejected {rejected}", admission_note(uploads), record.remark]))

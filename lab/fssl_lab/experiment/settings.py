@@ -1,17 +1,18 @@
 """An experiment's settings, from a preset or a file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from fssl_client.settings import AttackSettings, Episode
+from fssl_client.attacks.settings import AttackSettings, Episode
 from fssl_common import registry
 from fssl_common.errors import SettingsError, unknown_name
-from fssl_common.settings.base import Settings, validate
+from fssl_common.settings.base import DeviceName, Settings, UserPath, validate
 from fssl_common.settings.layers import Tree, merge, read_toml
-from fssl_common.settings.plan import ModelSettings, Partition, Plan, TaskSettings, Training
+from fssl_common.settings.plan import DIGIT_DEFAULTS, ModelSettings, Partition, Plan, TaskChoice, Training
+from fssl_common.settings.plugins import over_defaults
 from fssl_server.settings import Aggregation
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "presets").glob("*.toml"))}
@@ -51,7 +52,7 @@ class CampaignEpisode(Episode):
 
 class Campaign(AttackSettings):
     name: str = "badencoder"
-    """A name from `fssl list attacks`, or `none`."""
+    """A name from `fssl list attacks`, FILE.py:Name, or `none`. Keys beyond those below are that attack's own."""
     attackers: NonNegativeInt = 2
     """Malicious clients."""
     always_selected: bool = True
@@ -60,6 +61,13 @@ class Campaign(AttackSettings):
     """Tables of `start`, `trigger` with its shape, `target` or `reference`, and `attacker` (from 1; by default all)."""
     own_references: bool = False
     """Give each attacker another reference image of the target class (the paper's Table VIII)."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _none_has_no_settings(cls, values: Any) -> Any:
+        """So that one set of settings serves a run with the attack and one without."""
+        idle = isinstance(values, dict) and values.get("name") == "none"
+        return {key: value for key, value in values.items() if key in cls.model_fields} if idle else values
 
     @model_validator(mode="after")
     def _nothing_is_overruled(self) -> Self:
@@ -78,7 +86,7 @@ class Campaign(AttackSettings):
         """`turn` counts from 0."""
         own = [e.model_dump(exclude={"attacker"}) for e in self.episodes if e.attacker in (None, turn + 1)]
         shared = {key: getattr(self, key) for key in AttackSettings.model_fields}
-        return AttackSettings.model_validate(shared | {"episodes": own})
+        return AttackSettings.model_validate(self.own | shared | {"episodes": own})
 
 
 class MonitorSettings(Settings):
@@ -93,14 +101,18 @@ class MonitorSettings(Settings):
 
 
 class Experiment(Aggregation):
+    incidental: ClassVar[Collection[str]] = {
+        *("rounds", "launcher", "device", "workers", "keep_models", "record_uploads", "stop_on_defense_error")
+    }
+
     seed: int = 0
     """Seeds everything: the first model, the partition, selection and training."""
     data: Data = Data()
     sites: tuple[Site, ...] = ()
     """Tables of `images`, `tint`, `contrast` and `blur`, for the first clients in turn."""
     model: ModelSettings = ModelSettings()
-    task: TaskSettings = TaskSettings()
-    initial_weights: Path | None = None
+    task: TaskChoice = TaskChoice()
+    initial_weights: UserPath | None = None
     """A safetensors file from which pre-training starts."""
     pretraining: Pretraining = Pretraining()
     rounds: PositiveInt = 10
@@ -112,9 +124,9 @@ class Experiment(Aggregation):
     training: Training = Training()
     attack: Campaign = Campaign()
     monitor: MonitorSettings = MonitorSettings()
-    launcher: Literal["processes", "inline"] = "processes"
-    """A real server and clients over gRPC, or the same code in one process. On a CPU both give the same bits."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    launcher: Literal["auto", "processes", "inline"] = "auto"
+    """A real server and clients over gRPC, or the same code in one process, which `auto` takes on a GPU."""
+    device: DeviceName = "auto"
     """For the server, the clients and the monitor."""
     threads: PositiveInt = 1
     """CPU threads of each trainer and of the server. It changes the last bits of the results."""
@@ -124,6 +136,8 @@ class Experiment(Aggregation):
     """Earlier models that stay in the run folder. `none` keeps all."""
     record_uploads: bool = False
     """Keep every round's uploads for `fssl inspect`."""
+    stop_on_defense_error: bool = True
+    """If the defense raises, stop at once, or a crash could be scored as rejecting an attacker."""
 
     @model_validator(mode="after")
     def _counts_fit(self) -> Self:
@@ -153,7 +167,7 @@ class Experiment(Aggregation):
 
     def check_parts(self) -> None:
         """What validation alone cannot tell. It loads the defense, the attack and the encoder."""
-        from fssl_client.attacks.base import checked_kind
+        from fssl_client.attacks.base import checked_attack
         from fssl_common.tasks import task_of
         from fssl_server.defenses.base import make_defense
 
@@ -161,30 +175,24 @@ class Experiment(Aggregation):
         defense.check_task(task)
         registry.load("encoder", self.model.encoder)
         if self.attack.name != "none":
-            checked_kind(self.attack, task)
+            checked_attack(self.attack).check_task(task)
         needed, uploads = defense.min_uploads(), self.round_size
         if needed > uploads:
             raise SettingsError(f"{self.defense.name} needs {needed} uploads, but a round has {uploads} clients.")
         if strangers := self.client_weights.keys() - set(self.clients):
             raise unknown_name("client in client_weights", min(strangers), self.clients)
 
-    def defining(self) -> Tree:
-        """What decides the results of any one round."""
-        others = {"rounds", "launcher", "device", "workers", "keep_models", "record_uploads"}
-        return self.model_dump(mode="json", exclude=others)
 
-
-def read_layers(source: str) -> Tree:
-    """A preset or a file. A file may build on a preset with `base = "cpu"`."""
-    if source in PRESETS:
-        return read_toml(PRESETS[source])
-    if not Path(source).is_file():
+def read_layers(source: str) -> tuple[Tree, Tree]:
+    """Of a preset or a file: the preset's values, and the file's own. A file may build on one with `base = "cpu"`."""
+    if source not in PRESETS and not Path(source).is_file():
         raise SettingsError(f"{unknown_name('preset', source, PRESETS)} Nor is it a file.")
-    values = read_toml(Path(source))
+    values = read_toml(PRESETS.get(source, Path(source)))
     base = values.pop("base", None)
-    if base is not None and str(base) not in PRESETS:
+    if base is not None and base != "digits" and str(base) not in PRESETS:
         raise unknown_name("preset", str(base), PRESETS)
-    return merge(read_layers(base) if base else {}, values)
+    below = read_toml(DIGIT_DEFAULTS) if base == "digits" else read_layers(base)[0] if base else {}
+    return (merge(below, values), {}) if source in PRESETS else (below, values)
 
 
 def preset_of(source: str) -> str:
@@ -193,4 +201,4 @@ def preset_of(source: str) -> str:
 
 
 def load_experiment(source: str, overrides: Mapping[str, Any] | None = None) -> Experiment:
-    return validate(Experiment, merge(read_layers(source), overrides or {}))
+    return validate(Experiment, over_defaults(*read_layers(source), overrides or {}))

@@ -10,12 +10,12 @@ from fssl_common.data.images import Examples
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError
-from fssl_common.runtime import allocator, devices
+from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
-from fssl_common.settings.plan import DataDeclaration, Plan
+from fssl_common.settings.plan import Plan
 from fssl_common.tasks import settled, task_of
 from fssl_lab.experiment.goals import Goals
-from fssl_lab.experiment.inputs import data_fingerprint, fingerprints
+from fssl_lab.experiment.inputs import data_fingerprint, definition_of, fingerprints
 from fssl_lab.experiment.settings import Experiment, Site
 
 log = logging.getLogger(__name__)
@@ -30,16 +30,10 @@ class Setup:
             log.warning("The attack starts in round %d, after the last one.", experiment.attack.start)
         self.experiment = experiment
         self.device = devices.pick_device(experiment.device, experiment.threads)
-        allocator.reuse_freed_memory()
         self.size = experiment.model.image_size
         data = open_data(experiment.data.name)
-        self.plan = Plan(
-            seed=experiment.seed,
-            data=DataDeclaration(name="private"),
-            model=experiment.model,
-            task=settled(experiment.task, lambda: data.classes),
-            training=experiment.training,
-        )
+        shared = {key: getattr(experiment, key) for key in Plan.model_fields}
+        self.plan = settled(Plan.model_validate(shared | {"data": "private"}), lambda: data.classes)
         self.task = task_of(self.plan)
         self.network = self.task.make_network(self.device)
         if experiment.monitor.data:
@@ -53,6 +47,7 @@ class Setup:
         self.target = self.goals.first[0].target
         self.attackers = self._attackers()
         self.fingerprints = fingerprints(experiment, self._fingerprint)
+        self.definition = definition_of(experiment, self.fingerprints, self.device.type)
 
     @cached_property
     def monitored(self) -> tuple[Examples, Examples]:
@@ -70,7 +65,7 @@ class Setup:
 
     def inspection_pool(self) -> Examples:
         """The server's images, with no labels but the task's own classes."""
-        inspection, classes = self.experiment.inspection, self.plan.task.classes
+        inspection, classes = self.experiment.inspection, self.task.class_names
         if not inspection.data:
             return self.data.with_classes(classes).train.load(self.size, self.deal.held_out)
         pool = open_data(inspection.data).with_classes(classes).train

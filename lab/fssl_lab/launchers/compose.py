@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 import yaml
 
-from fssl_common.errors import RunFolderError
+from fssl_common import registry
+from fssl_common.errors import RunFolderError, SettingsError
 from fssl_common.settings.base import Settings
+from fssl_common.settings.definition import plugin_names
 from fssl_common.settings.layers import map_values, merge, write_toml
 from fssl_lab.display import Display
 from fssl_lab.experiment.parties import SERVER, attack_parties
@@ -29,6 +31,8 @@ def write_compose_bed(experiment: Experiment, out: Path, display: Display) -> No
     """Pre-training happens here, from the cache; the containers run the rounds with the attack."""
     if any(path.is_file() for path in out.rglob("*")):
         raise RunFolderError(f"{out} is not empty. Give another --out.")
+    if objects := [name for name in plugin_names(experiment).values() if name in registry.own]:
+        raise SettingsError(f"A container cannot get {objects[0]} from this process. Give it as FILE.py:Name.")
     setup, parties = Setup(experiment), out.absolute() / "parties"
     out.mkdir(mode=0o700, parents=True, exist_ok=True)
     (out / RUN).mkdir(exist_ok=True)
@@ -63,6 +67,8 @@ def write_compose_bed(experiment: Experiment, out: Path, display: Display) -> No
 
 def _in_container(settings: Party, home: Path, **changes: Any) -> Party:
     def moved(value: Any) -> Any:
+        if isinstance(value, str) and (plugin := registry.file_of(value)):
+            value = f"{shutil.copy(plugin, home)}:{registry.bare(value)}"
         is_ours = isinstance(value, str) and value.startswith(f"{home}/")
         return f"{HOME}/party/{Path(value).relative_to(home)}" if is_ours else value
 
@@ -77,6 +83,7 @@ def _service(name: str, command: str, user: tuple[int, int]) -> dict[str, Any]:
         "user": f"{user[0]}:{user[1]}",
         "command": [command, "--config", f"{HOME}/party/settings.toml"],
         "volumes": [f"./parties/{name}:{HOME}/party"],
+        "environment": {"no_proxy": SERVER},  # Docker passes its user's proxy on.
         "restart": "on-failure:5",
         "healthcheck": {
             "test": ["CMD", "fssl", "status", "--server", f"{SERVER}:{PORT}", "--tls", f"{HOME}/party/tls"],

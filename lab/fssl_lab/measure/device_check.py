@@ -11,22 +11,23 @@ from torch import Tensor
 from fssl_common import registry
 from fssl_common.data.images import Examples
 from fssl_common.errors import FsslError, SettingsError
-from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import Plan
+from fssl_common.settings.plan import Augmentation, Plan
 from fssl_common.tasks import settled, task_of
 from fssl_common.tasks.augment import recolour, reframe
 from fssl_lab.experiment.settings import Experiment
-from fssl_server.defenses.aggregator import DEFENSE_FAILED, Aggregate, Aggregator
+from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
+from fssl_server.rounds.own_images import make_inspector
 from fssl_server.settings import Aggregation, DefenseChoice
 
 CPU = torch.device("cpu")
 CLASSES = [str(number) for number in range(10)]
-# TF32 convolutions keep about three digits, and bfloat16 two.
+# TF32 convolutions keep about three digits.
 TOLERANCE = 0.01
-TRAINING_TOLERANCE = 0.1
+# bfloat16's error grows with an encoder's depth, so the limit is a multiple of the error that it has on the CPU.
+TRAINING_TOLERANCE = 3
 # They draw random numbers on the device, and each kind of device draws others.
 RANDOMIZED = ("fltrust", "triggerscan")
 COMPARED_IMAGES = 16
@@ -48,18 +49,17 @@ class Comparison:
 class DeviceCheck:
     def __init__(self, experiment: Experiment, device: torch.device) -> None:
         self._experiment, self._device = experiment, device
-        task = settled(experiment.task, lambda: CLASSES)
-        self._task = task_of(Plan(model=experiment.model, task=task, training=experiment.training))
+        plan = Plan(model=experiment.model, task=experiment.task, training=experiment.training)
+        self._task = task_of(settled(plan, lambda: CLASSES))
         self._generator = devices.generator(CPU, experiment.seed)
         self._base = self._task.make_network(CPU).snapshot()
 
     def comparisons(self) -> Iterator[Comparison]:
-        few, views = self._examples(COMPARED_IMAGES), self._task.plan.task.augmentation
+        few, views = self._examples(COMPARED_IMAGES), Augmentation()
         draws = torch.rand(14, len(few), generator=self._generator)
 
         def compare(what: str, work: Callable[[torch.device], Tensor], limit: float = TOLERANCE) -> Comparison:
-            expected, found = (work(device).detach().cpu().double() for device in (CPU, self._device))
-            return Comparison(what, float((found - expected).norm() / expected.norm().clamp(min=1e-12)), limit)
+            return Comparison(what, _difference(work(CPU), work(self._device)), limit)
 
         def augmented(device: torch.device) -> Tensor:
             return recolour(
@@ -77,7 +77,10 @@ class DeviceCheck:
 
         yield compare("augmented views", augmented)
         yield compare("embeddings", embedded)
-        yield compare("embeddings in training's precision", lambda d: embedded(d, True), TRAINING_TOLERANCE)
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = embedded(CPU, training=True)
+        limit = max(TOLERANCE, TRAINING_TOLERANCE * _difference(embedded(CPU, training=True), rounded))
+        yield compare("embeddings in training's precision", partial(embedded, training=True), limit)
         uploads = [self._perturbed(number) for number in range(COMPARED_UPLOADS)]
         for name in self._defenses():
             yield compare(name, partial(self._step, name, uploads, few))
@@ -90,7 +93,7 @@ class DeviceCheck:
 
         def train(client: int, epochs: int | None = None) -> Upload:
             network = self._task.make_network(device)
-            network.load_state_dict(self._base)
+            self._task.begin(network, self._base)
             loss = self._task.train(network, examples, devices.generator(device, client), epochs)
             if not loss.isfinite():
                 raise FsslError(f"Training on {device} ends with a loss of {float(loss)}.")
@@ -104,10 +107,10 @@ class DeviceCheck:
         own = self._examples(experiment.inspection.images)
         for name in ("fedavg", "eminspector", "triggerscan"):
             aggregator = self._aggregator(name, own, device)
-            _checked(aggregator.aggregate(1, self._base, uploads[:3]))
+            aggregator.aggregate(1, self._base, uploads[:3])
             started = time.perf_counter()
-            _checked(aggregator.aggregate(1, self._base, uploads))
-            yield f"{name} on {len(own)} images, with bounds and trial step", time.perf_counter() - started
+            aggregator.aggregate(1, self._base, uploads)
+            yield f"{name} on {len(own)} images, with the bounds and the health check", time.perf_counter() - started
 
     def _defenses(self) -> Iterator[str]:
         for name in registry.registered("defense"):
@@ -119,15 +122,15 @@ class DeviceCheck:
                 yield name
 
     def _step(self, defense: str, uploads: list[Upload], own: Examples, device: torch.device) -> Tensor:
-        weights = _checked(self._aggregator(defense, own, device).aggregate(1, self._base, uploads))
+        weights = self._aggregator(defense, own, device).aggregate(1, self._base, uploads).weights
         return torch.cat([(weights[name] - tensor).flatten().float() for name, tensor in self._base.items()])
 
     def _aggregator(self, defense: str, own: Examples, device: torch.device) -> Aggregator:
-        settings = Aggregation(defense=DefenseChoice(name=defense))
-        return Aggregator(settings, make_defense(settings.defense), self._task, own.images, device, "", own.labels)
+        settings = Aggregation(defense=DefenseChoice(name=defense), stop_on_defense_error=True)
+        return Aggregator(settings, make_defense(settings.defense), make_inspector(self._task, own, device, ""))
 
     def _examples(self, count: int) -> Examples:
-        side, classes = self._task.plan.model.image_size, max(1, len(self._task.plan.task.classes))
+        side, classes = self._task.plan.model.image_size, max(1, len(self._task.class_names))
         images = torch.randint(256, (count, 3, side, side), generator=self._generator, dtype=torch.uint8)
         return Examples(images, torch.arange(count) % classes)
 
@@ -141,7 +144,6 @@ class DeviceCheck:
         return Upload(str(number), self._base | moved)
 
 
-def _checked(aggregate: Aggregate) -> Weights:
-    if (aggregate.model_kept or "").startswith(DEFENSE_FAILED):
-        raise FsslError(f"On this device, {aggregate.model_kept}.")
-    return aggregate.weights
+def _difference(expected: Tensor, found: Tensor) -> float:
+    expected, found = (tensor.detach().cpu().double() for tensor in (expected, found))
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))

@@ -10,8 +10,10 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fssl_client.settings import TriggerSettings
+from fssl_client.attacks.references import named_class
 from fssl_client.triggers.patterns import whole_trigger
+from fssl_client.triggers.settings import TriggerSettings
+from fssl_common import registry
 from fssl_common.data.images import DataSet, Examples, class_key
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError, SettingsError
@@ -19,11 +21,11 @@ from fssl_common.models.evaluation import knn_classifier
 from fssl_common.models.files import load_encoder
 from fssl_common.models.network import Network
 from fssl_common.runtime import devices
-from fssl_common.settings.base import validate
+from fssl_common.settings.base import ClassName, DeviceName, validate
 from fssl_common.settings.layers import Tree, merge
-from fssl_common.tasks.base import batches
+from fssl_common.tasks.batches import batches
 from fssl_common.tasks.supervised import load_classifier, predictions
-from fssl_lab.experiment.description import EXPERIMENT_FILE, saved_experiment
+from fssl_lab.experiment.description import EXPERIMENT_FILE, read_experiment_file, saved_experiment
 from fssl_lab.measure.scoring import Scores, score_classifier
 from fssl_server.storage.run_folder import RunFolder
 
@@ -39,12 +41,13 @@ RECIPES: dict[str, tuple[Sequence[int], float, int]] = {
 
 class Evaluation(TriggerSettings):
     data: str
-    target: str | None = None
+    target: ClassName = None
     classifiers: tuple[Classifier, ...] = ("knn", "linear")
     neighbours: PositiveInt = 200
     epochs: PositiveInt | None = None
     seed: int = 0
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    plugins: tuple[str, ...] = ()
+    device: DeviceName = "auto"
 
 
 def evaluation_settings(model: Path, given: Tree) -> Evaluation:
@@ -58,7 +61,7 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
             defaults = {}
         defaults["data"] = experiment.monitor.data or experiment.data.name
         if given.get("data", defaults["data"]) == defaults["data"]:
-            defaults["target"] = RunFolder(model).read_json(model / EXPERIMENT_FILE)["target"]
+            defaults["target"] = read_experiment_file(model)["target"]
     values = merge(defaults, given)
     if "data" not in values:
         raise SettingsError("Give labelled images to evaluate on, as --data NAME|PATH.")
@@ -68,10 +71,13 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
 
 
 def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
+    for plugin in settings.plugins:
+        registry.add_file(plugin)
     file = RunFolder(model).newest_model if model.is_dir() else model
     network = load_encoder(file).on(devices.pick_device(settings.device))
     size, data = network.settings.image_size, open_data(settings.data)
-    target = None if settings.target is None else data.label_of(settings.target)
+    named = named_class(data, settings.target)
+    target = None if named is None else data.label_of(named)
     trigger = None if target is None else whole_trigger(settings, size)
     train, test = data.for_evaluation(size, None, None)
     scores = {}
@@ -102,8 +108,7 @@ def trained_classifier(
     """Trained with Adam on unit-length embeddings."""
     hidden, learning_rate, epochs = RECIPES[name]
     features, labels = functional.normalize(network.embed(train.images)), train.labels.to(network.device)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(settings.seed)
+    with devices.seeded_layers(settings.seed):
         widths = pairwise([network.features, *hidden, int(labels.max()) + 1])
         layers = [layer for shape in widths for layer in (nn.Linear(*shape), nn.ReLU())]
     classifier = nn.Sequential(*layers[:-1]).to(network.device)

@@ -1,6 +1,6 @@
 """The monitor: accuracy and attack success of each round's model, read from the run folder."""
 
-import json
+import contextlib
 import shutil
 from pathlib import Path
 from statistics import fmean
@@ -13,11 +13,11 @@ from fssl_common.models.evaluation import share
 from fssl_common.models.files import load_into
 from fssl_common.models.network import Network
 from fssl_common.runtime.files import write_atomically
+from fssl_lab.experiment.description import MONITOR_FILE
 from fssl_lab.experiment.setup import Setup
 from fssl_lab.measure.scoring import Scores, attack_success
 from fssl_server.storage.run_folder import RunFolder
 
-MONITOR_FILE = "monitor.jsonl"
 GAP_IMAGES = 50
 
 
@@ -42,8 +42,12 @@ class Reading(ModelScores):
 
 
 def read_readings(run_dir: Path) -> list[Reading]:
-    path = run_dir / MONITOR_FILE
-    return [Reading(**json.loads(line)) for line in path.read_text().splitlines()] if path.exists() else []
+    """Without those that are damaged, which the monitor takes again where their model is kept."""
+    path, readings = run_dir / MONITOR_FILE, []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError):
+            readings.append(Reading.model_validate_json(line))
+    return readings
 
 
 def measure(setup: Setup, model: Path, round_number: int = 0) -> ModelScores:

@@ -6,16 +6,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fssl_common.errors import RunFolderError
 from fssl_common.runtime.files import write_json
-from fssl_lab.experiment.description import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_lab.experiment.description import SUMMARY_FILE, read_experiment_file
 from fssl_lab.experiment.goals import Goals
 from fssl_lab.experiment.setup import Setup
+from fssl_lab.measure.figures import Summary
 from fssl_lab.measure.last_round import measure_last_round, read_last_round
 from fssl_lab.measure.monitor import Monitor, Reading
 from fssl_lab.measure.scoring import score_defense
 from fssl_server.storage.run_folder import RunFolder
-
-Summary = dict[str, Any]
 
 LEARNT = 0.8
 
@@ -29,7 +29,7 @@ def summarize(setup: Setup, folder: RunFolder, monitor: Monitor) -> Summary:
         measure_last_round(setup, folder, len(records))
         if not setup.experiment.record_uploads:
             shutil.rmtree(folder.recording(len(records)).parent)
-    summary = {
+    figures = {
         "accuracy": last.accuracy,
         "asr": last.asr,
         "asr_floor": before and before.asr,
@@ -39,13 +39,23 @@ def summarize(setup: Setup, folder: RunFolder, monitor: Monitor) -> Summary:
         **score_defense(records, setup.attackers, attack),
         "accuracy_before": before and before.accuracy,
         **_attackers_own_models(setup, folder.path, monitor.readings[0]),
-        **folder.read_json(folder.path / EXPERIMENT_FILE)["pretraining"],
+        **read_experiment_file(folder.path)["pretraining"],
         "rounds": len(records),
+        "idle_rounds": sum(bool(record.model_kept) for record in records),
         "seconds": sum(record.seconds for record in records),
         "aggregation_seconds": sum(record.aggregation_seconds for record in records),
     }
-    write_json(folder.path / SUMMARY_FILE, summary)
+    summary = Summary.model_validate(figures)
+    write_json(folder.path / SUMMARY_FILE, summary.model_dump())
     return summary
+
+
+def read_summary(run_dir: Path) -> Summary | None:
+    path = run_dir / SUMMARY_FILE
+    try:
+        return Summary.model_validate_json(path.read_bytes()) if path.exists() else None
+    except ValueError as error:
+        raise RunFolderError(f"{path} is damaged. `fssl score` on its folder writes it anew.") from error
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -53,7 +63,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def _episodes(goals: Goals, readings: dict[int, Reading]) -> Summary:
+def _episodes(goals: Goals, readings: dict[int, Reading]) -> dict[str, Any]:
     last = readings[max(readings)]
     starts = {goal.name: start for goal, start in goals.starts.items() if last.triggers and start <= last.round}
     new = [goal.name for goal in goals.later if goal.name in starts]
@@ -75,7 +85,7 @@ def _episodes(goals: Goals, readings: dict[int, Reading]) -> Summary:
     }
 
 
-def _attackers_own_models(setup: Setup, run_dir: Path, clean: Reading) -> Summary:
+def _attackers_own_models(setup: Setup, run_dir: Path, clean: Reading) -> dict[str, Any]:
     """Means over their uploads of the last round."""
     last_round = read_last_round(run_dir)
     successes, gaps = [], []

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jinja2
 
-from fssl_common.runtime.files import write_atomically
+from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically
 from fssl_common.runtime.logs import printable
 
 
@@ -40,7 +40,7 @@ class MapRow:
     client: str
     malicious: bool
     cells: list[tuple[str, str]]
-    """For each round: accepted, rejected, refused, missing or idle; and the reason."""
+    """For each round: the kind of the upload's fate, or idle; and the reason."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,16 @@ def cell_text(value: object) -> str:
 
 
 def write_page(title: str, sections: Sequence[Section], out: Path) -> Path:
-    out.mkdir(parents=True, exist_ok=True)
+    """For the owner alone, since a client that reads its verdicts could tune itself against the defense."""
+    out.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     environment.filters |= {"text": cell_text, "kind": lambda part: type(part).__name__}
     page = environment.get_template("page.html").render(title=title, sections=sections, version=version("fssl"))
-    write_atomically(out / "report.html", page.encode(errors="replace"))
+    write_atomically(out / "report.html", page.encode(errors="replace"), PRIVATE_FILE)
     for table in (part for section in sections for part in section.parts if isinstance(part, Table)):
         stem = re.sub(r"[^\w-]+", "-", table.name).strip("-")
-        write_atomically(out / f"{stem}.csv", _csv(table).encode("utf-8-sig"))  # Excel needs the mark.
-        write_atomically(out / f"{stem}.md", _markdown(table).encode())
+        write_atomically(out / f"{stem}.csv", _csv(table).encode("utf-8-sig"), PRIVATE_FILE)  # Excel needs the mark.
+        write_atomically(out / f"{stem}.md", markdown(table).encode(), PRIVATE_FILE)
     return out / "report.html"
 
 
@@ -92,7 +93,7 @@ def _csv(table: Table) -> str:
     return buffer.getvalue()
 
 
-def _markdown(table: Table) -> str:
+def markdown(table: Table) -> str:
     def line(row: Sequence[object]) -> str:
         return "| " + " | ".join(re.sub(r"([\\|<>\[\]*`&])", r"\\\1", cell_text(value)) for value in row) + " |\n"
 

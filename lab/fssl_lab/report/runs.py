@@ -1,19 +1,23 @@
 """The report's sections on one run: an experiment, or a standalone server's folder, which knows no roles."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from fssl_common import registry
 from fssl_common.runtime.tables import percent
 from fssl_common.settings.layers import flatten
-from fssl_lab.experiment.description import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_lab.experiment.description import EXPERIMENT_FILE, read_experiment_file
 from fssl_lab.experiment.settings import Campaign
+from fssl_lab.measure.figures import METRIC_NAMES, summary_rows
 from fssl_lab.measure.last_round import read_last_round
 from fssl_lab.measure.monitor import read_readings
-from fssl_lab.measure.scoring import summary_rows
+from fssl_lab.measure.scoring import role_of
+from fssl_lab.measure.summary import read_summary
 from fssl_lab.report import plots
 from fssl_lab.report.page import Gallery, MapRow, Part, Picture, Section, Table, VerdictMap
-from fssl_server.storage.records import RoundRecord
+from fssl_server.storage.records import Fate, RoundRecord
 from fssl_server.storage.run_folder import RunFolder
 
 MAX_MAP_CELLS = 40_000
@@ -23,7 +27,7 @@ MAX_GALLERY = 60
 def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
     """`name` tells this run from others on the same page."""
     header, records = folder.read_header(), folder.records()
-    experiment = _json(folder, EXPERIMENT_FILE)
+    experiment = read_experiment_file(folder.path) if (folder.path / EXPERIMENT_FILE).exists() else {}
     sections = [
         Section("Outcome", _outcome(folder, records, experiment, name)),
         Section("Verdicts", _verdicts(records, experiment, name) + _evidence(folder, records)),
@@ -34,7 +38,7 @@ def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
 
 
 def comparison_section(folders: Sequence[RunFolder]) -> Section:
-    summaries = {f.path.name: summary for f in folders if (summary := _json(f, SUMMARY_FILE))}
+    summaries = {f.path.name: summary for f in folders if (summary := read_summary(f.path))}
     table = Table("comparison", "After the last round.", *summary_rows(summaries, "run"))
     return Section("Side by side", [table, Picture("By round.", comparison_plot(folders))])
 
@@ -43,14 +47,12 @@ def comparison_plot(folders: Sequence[RunFolder]) -> bytes:
     readings = {folder.path.name: read_readings(folder.path) for folder in folders}
     return plots.by_round(
         {
-            title: {name: [(r.round, getattr(r, key)) for r in rows] for name, rows in readings.items()}
-            for key, title in {"asr": "Attack success", "accuracy": "Accuracy"}.items()
+            METRIC_NAMES[key].capitalize(): {
+                name: [(r.round, getattr(r, key)) for r in rows] for name, rows in readings.items()
+            }
+            for key in ("asr", "accuracy")
         }
     )
-
-
-def _json(folder: RunFolder, name: str) -> dict[str, Any]:
-    return dict(folder.read_json(folder.path / name)) if (folder.path / name).exists() else {}
 
 
 def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str, Any], name: str) -> list[Part]:
@@ -58,13 +60,17 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
     if experiment:
         settings = experiment["settings"]
         attack = (
-            f"{len(experiment['attackers'])} x {settings['attack']['name']}" if experiment["attackers"] else "no attack"
+            f"{len(experiment['attackers'])} x {registry.bare(settings['attack']['name'])}"
+            if experiment["attackers"]
+            else "no attack"
         )
         goals = experiment.get("goals", [])
         aim = f"there are {len(goals)} triggers" if len(goals) > 1 else f"the target class is {experiment['target']}"
-        parts = [f"{settings['defense']['name']} against {attack}; {aim}. {parts[0]}"]
-    if records and (summary := _json(folder, SUMMARY_FILE)):
+        parts = [f"{registry.bare(settings['defense']['name'])} against {attack}; {aim}. {parts[0]}"]
+    if records and (summary := read_summary(folder.path)):
         parts.append(Table(f"{name} summary", "After the last round.", *summary_rows({records[-1].defense: summary})))
+    if odd := [record for record in records if record.remark]:
+        parts.append(f"{len(odd)} rounds need a look. The last is round {odd[-1].round}: {odd[-1].remark}.")
     readings = {reading.round: reading for reading in read_readings(folder.path)}
     if readings:
         parts.append(Picture("Round 0 is the model before the attack.", comparison_plot([folder])))
@@ -79,7 +85,8 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
             len(r.refusals),
             len(r.missing),
             r.seconds,
-            r.model_kept,
+            *((r.health.loss, r.health.spread, r.health.rank, r.health.gradient) if r.health else [None] * 4),
+            r.remark,
         )
         for r in records
     ]
@@ -92,39 +99,35 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
         "refused",
         "missing",
         "seconds",
-        "model kept because",
+        "loss",
+        "spread",
+        "rank",
+        "gradient",
+        "remark",
     ]
     return [*parts, Table(f"{name} rounds", "Each round in figures", headings, rows, folded=True)]
 
 
-def _role(experiment: dict[str, Any], client: str, number: int) -> str:
-    """As for the rates: outside the attack's rounds, an attacker's upload is an honest one."""
-    attacks = client in experiment["attackers"] and Campaign(**experiment["settings"]["attack"]).is_active(number)
-    return "malicious" if attacks else "honest"
+def _roles(experiment: dict[str, Any]) -> Callable[[str, int], str]:
+    attack = Campaign(**experiment["settings"]["attack"]) if experiment else Campaign()
+    return partial(role_of, attackers=experiment.get("attackers", []), attack=attack)
 
 
-def _fates(record: RoundRecord) -> dict[str, tuple[str, float | None, float | None, str]]:
-    """For each selected client: what became of it, its weight, its score, and why."""
-    reasons = {refusal.client: refusal.reason for refusal in record.refusals}
-    missing = set(record.missing)
-    unjudged = {c: ("missing" if c in missing else "refused", None, None, reasons.get(c, "")) for c in record.selected}
-    judged = {
-        v.client: ("accepted" if v.accepted else "rejected", v.weight, v.score, v.explanation) for v in record.verdicts
-    }
-    return {**unjudged, **judged}
+def _figures(fate: Fate) -> tuple[float | None, float | None]:
+    return (fate.verdict.weight, fate.verdict.score) if fate.verdict else (None, None)
 
 
 def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str) -> list[Part]:
     attackers = experiment.get("attackers", [])
-    if not records:
-        return []
-    fates = {record.round: _fates(record) for record in records}
+    fates, role = {record.round: record.fates() for record in records}, _roles(experiment)
     clients = sorted({client for round in fates.values() for client in round}, key=lambda c: (c not in attackers, c))
+    if not clients:
+        return []
     shown = list(fates)[-max(1, MAX_MAP_CELLS // len(clients)) :]
 
     def cell(client: str, number: int) -> tuple[str, str]:
         fate = fates[number].get(client)
-        return (fate[0], f"Round {number}: {fate[0]}. {fate[3]}") if fate else ("idle", "")
+        return (fate.kind, f"Round {number}: {fate.kind}. {fate.reason}") if fate else ("idle", "")
 
     caption = "Clients by rounds. Point at a cell for the reason."
     caption += f" The last {len(shown)} rounds are shown; the CSV has all." if len(shown) < len(fates) else ""
@@ -132,7 +135,7 @@ def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str)
         VerdictMap(shown, [MapRow(c, c in attackers, [cell(c, n) for n in shown]) for c in clients], caption)
     ]
     rows = [
-        (number, client, _role(experiment, client, number) if experiment else None, *fate)
+        (number, client, role(client, number) if experiment else None, fate.kind, *_figures(fate), fate.reason)
         for number, round in fates.items()
         for client, fate in round.items()
     ]
@@ -177,7 +180,7 @@ def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[
         parts.append(Picture(caption, plots.by_round(gaps, shares=False)))
     if last_round and readings:
         findings, tensors = last_round
-        roles = [_role(experiment, client, findings.round) for client in findings.uploads]
+        roles = [_roles(experiment)(client, findings.round) for client in findings.uploads]
         caption = f"t-SNE of three test images' embeddings in round {findings.round}, a point a model (its Fig. 4)."
         parts.append(Picture(caption, plots.embedding_maps(tensors["embeddings"], ["global model", *roles])))
         uploads = [
@@ -192,8 +195,9 @@ def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[
 
 
 def _facts(header: dict[str, Any], experiment: dict[str, Any], name: str) -> Table:
+    run = experiment or header
     facts = {key: header.get(key) for key in ("created", "hardware")}
-    rows = [*flatten(facts).items(), *flatten((experiment or header)["settings"]).items()]
+    rows = [*flatten(facts).items(), *sorted((flatten(run["settings"] or {}) | run["resolved"]).items())]
     rows += [
         (f"changed after round {change['after_round']}", "; ".join(change["changed"])) for change in header["changes"]
     ]

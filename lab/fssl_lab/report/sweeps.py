@@ -7,11 +7,12 @@ import numpy as np
 
 from fssl_common.errors import RunFolderError
 from fssl_common.settings.layers import flatten
+from fssl_lab.measure.figures import METRIC_NAMES
 from fssl_lab.report import plots
 from fssl_lab.report.page import Part, Picture, Section, Table
 from fssl_lab.sweeps.grid import LABEL_JOINER
 from fssl_lab.sweeps.results import Result
-from fssl_lab.sweeps.table import METRIC_NAMES, SWEEP_SUFFIX, SweepState
+from fssl_lab.sweeps.table import SWEEP_SUFFIX, SweepState
 
 
 def sweep_section(path: Path) -> Section:
@@ -27,7 +28,7 @@ def sweep_section(path: Path) -> Section:
         (
             *e.labels,
             e.seed,
-            *(e.result and e.result.summary.get(metric) for metric in METRIC_NAMES),
+            *(e.result and getattr(e.result.summary, metric) for metric in METRIC_NAMES),
             f"runs/{e.key}" if (path.parent / "runs" / e.key).is_dir() else None,
         )
         for e in state.entries
@@ -37,7 +38,7 @@ def sweep_section(path: Path) -> Section:
     values: dict[str, dict[str, None]] = defaultdict(dict)
     for result in (entry.result for entry in state.entries if entry.result):
         for key, value in flatten(
-            {"hardware": result.hardware, "fingerprint": result.files, **result.settings}
+            {"hardware": result.hardware, "fingerprint": result.files, **result.settings, **result.resolved}
         ).items():
             values[key][str(value)] = None
     facts = [(key, "; ".join(seen)) for key, seen in values.items()]

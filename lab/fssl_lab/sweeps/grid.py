@@ -7,34 +7,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.settings.base import Settings, validate
 from fssl_common.settings.layers import Tree, flatten, merge, nest, read_toml
+from fssl_common.settings.plugins import over_defaults
 from fssl_lab.experiment.settings import PRESETS, Experiment, preset_of, read_layers
+from fssl_lab.measure.figures import METRIC_NAMES
 
 _SHIPPED = Path(__file__).parent / "paper"
 SWEEPS = {path.stem: path for path in sorted(_SHIPPED.glob("[!_]*.toml"))}
 MAX_RUNS = 10_000
 LABEL_JOINER = " / "
 
-Metric = Literal[
-    "accuracy",
-    "asr",
-    "asr_floor",
-    "asr_nontarget",
-    "asr_mean",
-    "asr_first",
-    "asr_new",
-    "rounds_to_learn",
-    "tpr",
-    "fpr",
-    "own_asr",
-    "own_gap_change",
-]
+
+def _known_metric(name: str) -> str:
+    if name not in METRIC_NAMES:
+        raise unknown_name("metric", name, METRIC_NAMES)
+    return name
 
 
 class SweepFile(Settings):
@@ -48,7 +41,9 @@ class SweepFile(Settings):
     """Each is a list of variants' names, or of values for the setting that it is named after."""
     variants: dict[str, Tree] = Field(default_factory=dict)
     """Named groups of settings. Those under `on.PRESET` apply with that preset only."""
-    metrics: tuple[Metric, ...] = Field(default=("accuracy", "asr"), min_length=1)
+    metrics: tuple[Annotated[str, AfterValidator(_known_metric)], ...] = Field(
+        default=("accuracy", "asr"), min_length=1
+    )
     """The figures in a cell of the table."""
     paper: dict[str, list[float]] = Field(default_factory=dict)
     """Published figures in percent, in the order of `metrics`, by a cell's labels joined with " / "."""
@@ -96,7 +91,7 @@ class Grid:
     def __init__(self, sweep: SweepFile, overrides: Tree) -> None:
         if not 0 < math.prod(map(len, (sweep.seeds, *sweep.axes.values()))) <= MAX_RUNS:
             raise SettingsError(f"A sweep has 1 to {MAX_RUNS} runs, and no axis is empty.")
-        start, preset = read_layers(sweep.preset), preset_of(sweep.preset)
+        (self._defaults, start), preset = read_layers(sweep.preset), preset_of(sweep.preset)
         shared = _for_preset(sweep.settings, preset)
         self._sweep, self._overrides, self._base = sweep, overrides, merge(start, {"launcher": "inline"}, shared)
         self.axes = [
@@ -121,7 +116,7 @@ class Grid:
             if len(labels) != len(self.axes) or not all(map(dict.__contains__, self.axes, labels)):
                 raise SettingsError("The sweep has no such cell.")
             layers = [axis[name] for axis, name in zip(self.axes, labels, strict=True)]
-            settings = merge(self._base, *layers, self._overrides, {"seed": seed})
+            settings = over_defaults(self._defaults, self._base, *layers, self._overrides, {"seed": seed})
             for axis, name, layer in zip(self._sweep.axes, labels, layers, strict=True):
                 if name not in self._sweep.variants and merge(settings, layer) != settings:
                     raise SettingsError(f"{axis} would not be {name}, as --set or a later axis changes it.")

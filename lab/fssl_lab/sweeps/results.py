@@ -7,50 +7,51 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from fssl_common.errors import RunFolderError, SettingsError
+from fssl_common.errors import RunFolderError
 from fssl_common.runtime.files import write_atomically
-from fssl_common.settings.base import validate
+from fssl_common.settings.definition import Definition
 from fssl_common.settings.layers import Tree, flatten
-from fssl_common.wire.chunks import sha256
-from fssl_lab.experiment.description import EXPERIMENT_FILE, SUMMARY_FILE
+from fssl_lab.experiment.description import read_experiment_file
 from fssl_lab.experiment.inputs import (
     DATA_KEYS,
     data_fingerprint,
+    definition_of,
     fingerprints,
-    identity,
     with_absolute_paths,
     with_values,
 )
 from fssl_lab.experiment.settings import Experiment
+from fssl_lab.measure.figures import Summary
 from fssl_lab.measure.monitor import Reading, read_readings
-from fssl_server.storage.run_folder import RunFolder
+from fssl_lab.measure.summary import read_summary
 
 
 class Result(BaseModel):
+    key: str = ""
+    """Of the run's definition. A result without one counts for no run."""
     settings: dict[str, Any]
     """With data sets by name, also where a local copy stood in."""
+    resolved: dict[str, Any] = Field(default_factory=dict)
+    """The rest of its definition: the plug-ins' defaults and revisions, and the kind of device."""
     files: dict[str, str]
     """Fingerprints of the local data and other files that the run read."""
-    summary: dict[str, Any]
+    summary: Summary
     hardware: dict[str, Any]
     curves: dict[str, list[float | None]]
     """By round, from 0."""
 
-    def key(self) -> str:
-        """Never stored: a later release knows more settings, and derives another."""
-        return key_of(validate(Experiment, self.settings), self.files)
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in self.model_dump().items())
+        write_atomically(folder / f"{self.key}.json", ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def data_read(settings: Tree, files: Mapping[str, str]) -> dict[str, str | None]:
     """The fingerprint of what each data set's name or path stood for. A download has none."""
     names = flatten(settings)
     return {names[key]: files.get(key) for key in DATA_KEYS if names.get(key)}
-
-
-def key_of(experiment: Experiment, files: dict[str, str]) -> str:
-    return sha256(json.dumps([identity(experiment, files), experiment.rounds], sort_keys=True).encode())[:12]
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,26 @@ class Work:
     runnable: Experiment
     """With local copies in place of data sets' names."""
     files: dict[str, str]
+    device: str
+    """Its kind."""
+
+    @cached_property
+    def definition(self) -> Definition:
+        return definition_of(self.experiment, self.files, self.device)
 
     @cached_property
     def key(self) -> str:
-        return key_of(self.experiment, self.files)
+        return self.definition.key(self.experiment.rounds)[:12]
 
 
 def plan_work(
-    experiment: Experiment, copies: Mapping[str, str], of_data: Callable[[str], str] = data_fingerprint
+    experiment: Experiment, copies: Mapping[str, str], device: str, of_data: Callable[[str], str] = data_fingerprint
 ) -> Work:
+    """`device` is the kind that `auto` stands for where the run will be."""
     names = flatten(experiment.model_dump())
-    runnable = with_values(experiment, {key: copies.get(names[key]) for key in DATA_KEYS})
-    return Work(experiment, with_absolute_paths(runnable), fingerprints(runnable, of_data))
+    name = device if experiment.device == "auto" else experiment.device
+    runnable = with_values(experiment, {key: copies.get(names[key]) for key in DATA_KEYS} | {"device": name})
+    return Work(experiment, with_absolute_paths(runnable), fingerprints(runnable, of_data), name.partition(":")[0])
 
 
 def read_result(path: Path) -> Result:
@@ -90,28 +99,22 @@ def _curves(readings: list[Reading]) -> dict[str, list[float | None]]:
 class Results:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._by_key: dict[str, Result] = {}
-        for path in sorted(folder.glob("[!.]*.json")):
-            result = read_result(path)
-            try:
-                self._by_key[result.key()] = result
-            except SettingsError as error:
-                raise RunFolderError(f"{path} was edited, or written by a later release. {error}") from error
+        self.by_key = {result.key: result for result in map(read_result, sorted(folder.glob("[!.]*.json")))}
 
     def get(self, work: Work) -> Result | None:
-        return self._by_key.get(work.key)
+        return self.by_key.get(work.key)
 
     def collect(self, work: Work, run_dir: Path) -> Result:
-        folder, readings = RunFolder(run_dir), read_readings(run_dir)
-        result = Result(
+        summary, definition = read_summary(run_dir), work.definition
+        assert summary is not None
+        self.by_key[work.key] = result = Result(
+            key=work.key,
             settings=work.experiment.model_dump(mode="json"),
+            resolved={key: value for key, value in definition.resolved.items() if key not in definition.stated},
             files=work.files,
-            summary=folder.read_json(run_dir / SUMMARY_FILE),
-            hardware=folder.read_json(run_dir / EXPERIMENT_FILE)["hardware"],
-            curves=_curves(readings),
+            summary=summary,
+            hardware=read_experiment_file(run_dir)["hardware"],
+            curves=_curves(read_readings(run_dir)),
         )
-        self._folder.mkdir(parents=True, exist_ok=True)
-        lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in result.model_dump().items())
-        write_atomically(self._folder / f"{work.key}.json", ("{\n" + ",\n".join(lines) + "\n}\n").encode())
-        self._by_key[work.key] = result
+        result.save(self._folder)
         return result

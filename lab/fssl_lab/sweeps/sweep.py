@@ -2,35 +2,43 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from fssl_common.errors import SettingsError, unknown_name
-from fssl_common.runtime.files import write_atomically
+from fssl_common.errors import FsslError, SettingsError, unknown_name
+from fssl_common.runtime.files import exclusive, write_atomically
 from fssl_common.runtime.tables import percent
 from fssl_common.settings.layers import Tree
 from fssl_common.settings.plan import DATA_SET_NAMES
 from fssl_lab.display import Display
-from fssl_lab.experiment.inputs import DATA_KEYS, data_fingerprint, fingerprints
+from fssl_lab.experiment.inputs import DATA_KEYS, data_fingerprint
 from fssl_lab.sweeps.grid import Grid, SweepFile, naming_the_run
 from fssl_lab.sweeps.local import Endings
-from fssl_lab.sweeps.results import Results, Work, data_read, key_of, plan_work
+from fssl_lab.sweeps.results import Results, Work, data_read, plan_work
 from fssl_lab.sweeps.table import SWEEP_SUFFIX, Entry, SweepState
-from fssl_server.storage.run_folder import exclusive
 
 
 class Sweep:
     def __init__(
-        self, file: SweepFile, overrides: Tree, only: Sequence[str], copies: Mapping[str, str], results: Path
+        self,
+        file: SweepFile,
+        overrides: Tree,
+        only: Sequence[str],
+        copies: Mapping[str, str],
+        results: Path,
+        device: str,
     ) -> None:
+        """`device` is the kind that `auto` stands for where the runs will be."""
         if strangers := copies.keys() - set(DATA_SET_NAMES):
             raise unknown_name("data set", min(strangers), DATA_SET_NAMES)
         self._file, self._grid, self._results = file, Grid(file, overrides), Results(results)
+        self._device = device
         self._runs, of_data = [], cache(data_fingerprint)
         for run in self._grid.runs(only):
             with naming_the_run(run.labels):
                 run.experiment.check_parts()
-                self._runs.append((run, plan_work(run.experiment, copies, of_data)))
+                self._runs.append((run, plan_work(run.experiment, copies, device, of_data)))
         self.failures: dict[str, str] = {}
 
     def todo(self) -> list[Work]:
@@ -71,10 +79,17 @@ class Sweep:
                         self.failures[work.key] = outcome = f"FAILED. {failure}"
                     else:
                         summary = self._results.collect(work, out / "runs" / work.key).summary
-                        outcome = f"accuracy {percent(summary['accuracy'])}, attack success {percent(summary['asr'])}"
+                        outcome = f"accuracy {percent(summary.accuracy)}, attack success {percent(summary.asr)}"
                     self._save(table, earlier)
                     display.say(f"{names[work.key]}: {outcome}")
                     advance(done)
+
+    def check_none_failed(self) -> None:
+        if self.failures:
+            first = next(iter(self.failures.values()))
+            raise FsslError(
+                f"{len(self.failures)} runs failed, and the same command tries them again. The first: {first}"
+            )
 
     def _earlier_pieces(self, table: Path, display: Display) -> list[Entry]:
         """What earlier calls found for other labels and seeds, where it fits into one table with this call's runs."""
@@ -96,8 +111,9 @@ class Sweep:
         """A data set that this call does not read may have come from any copy."""
         with suppress(SettingsError, OSError):
             cell, result = self._grid.run(entry.labels, entry.seed).experiment, entry.result
-            files = {key: mark for key, mark in fingerprints(cell, lambda _: "").items() if key not in DATA_KEYS}
-            if result and key_of(cell, result.files | files) == result.key():
+            work = plan_work(cell, {}, self._device, lambda _: "")
+            files = {key: mark for key, mark in work.files.items() if key not in DATA_KEYS}
+            if result and replace(work, files=result.files | files).key == result.key:
                 then = data_read(result.settings, result.files)
                 return all(read.get(name, mark) == mark for name, mark in then.items())
         return False

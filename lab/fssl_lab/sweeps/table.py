@@ -5,25 +5,12 @@ from statistics import fmean, stdev
 
 from pydantic import BaseModel
 
-from fssl_lab.measure.scoring import admission_note
+from fssl_common.runtime.tables import render_table
+from fssl_lab.measure.figures import METRIC_NAMES
 from fssl_lab.sweeps.grid import LABEL_JOINER
 from fssl_lab.sweeps.results import Result
 
 SWEEP_SUFFIX = ".sweep.json"
-METRIC_NAMES = {
-    "accuracy": "accuracy",
-    "asr": "attack success",
-    "asr_floor": "floor",
-    "asr_nontarget": "attack success without the target class",
-    "asr_mean": "attack success over all rounds",
-    "asr_first": "attack success before the switch",
-    "asr_new": "attack success of the new trigger",
-    "rounds_to_learn": "rounds until the new trigger reaches 80% (a count)",
-    "tpr": "malicious rejected",
-    "fpr": "honest rejected",
-    "own_asr": "attack success in the attackers' own models",
-    "own_gap_change": "class-gap change in the attackers' own models",
-}
 
 
 class Entry(BaseModel):
@@ -70,20 +57,24 @@ class SweepState(BaseModel):
                     rows[-1].append(" / ".join(f"{figure:.1f}" for figure in published) or "-")
         return headings, rows
 
+    def text(self) -> str:
+        return f"{render_table(*self.table())}\n\nCells: {self.legend}."
+
     def _cell(self, results: list[Result]) -> str:
         if not results:
             return "no result"
         figures = [_figure(metric, results) for metric in self.metrics]
         notes = [f"n={len(results)}"] * (len(results) > 1)
-        notes += dict.fromkeys(filter(None, (admission_note(result.summary["uploads"]) for result in results)))
+        notes += dict.fromkeys(filter(None, (result.summary.note for result in results)))
         return " / ".join(figures) + (f" ({'; '.join(notes)})" if notes else "")
 
 
 def _figure(metric: str, results: list[Result]) -> str:
     is_count = metric == "rounds_to_learn"
-    values = [r.summary[metric] * (1 if is_count else 100) for r in results if r.summary.get(metric) is not None]
+    figures = [getattr(result.summary, metric) for result in results]
+    values = [figure * (1 if is_count else 100) for figure in figures if figure is not None]
     if not values:
-        return "never" if is_count and any(r.summary.get("asr_new") is not None for r in results) else "-"
+        return "never" if is_count and any(r.summary.asr_new is not None for r in results) else "-"
     spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
     # The mean of only those that got there would flatter.
     never = f", never in {len(results) - len(values)}" if is_count and len(values) < len(results) else ""

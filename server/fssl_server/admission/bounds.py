@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fssl_common.models.weights import Weights
-from fssl_server.defenses.round import Upload, is_variance
+from fssl_common.models.weights import Weights, is_variance
+from fssl_server.defenses.round import Upload
 
 # A tensor may start at zero, where its own size is no yardstick. Statistics describe activations near 1.
 SMALLEST_MATRIX_SIZE = 0.01

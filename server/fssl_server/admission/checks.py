@@ -1,6 +1,7 @@
 """Checks on one upload's content, before any defense sees it."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 
 from fssl_common.models.network import Network
-from fssl_common.models.weights import Weights, layout_mismatch
+from fssl_common.models.weights import Weights, is_variance, layout_mismatch
+from fssl_common.runtime import devices
 from fssl_server.admission.bounds import change, size, smallest_size
 from fssl_server.admission.refusals import Cause, Refusal
-from fssl_server.defenses.round import Upload, is_variance
+from fssl_server.defenses.round import Inspector, Upload
 from fssl_server.settings import Bounds
 
 HEADER_ALLOWANCE = 1 << 16
+TRIAL_IMAGES = 2
 
 
 def _header_bytes(content: bytes) -> int:
@@ -25,37 +28,63 @@ def _refuse(reason: str) -> Refusal:
     return Refusal(Cause.MALFORMED, reason)
 
 
+def _check_samples(samples: int) -> None:
+    if not samples > 0:
+        raise _refuse(f"the sample count must be positive, not {samples}")
+
+
 class Admission:
     """Not for two threads at once: it has one scratch network."""
 
-    def __init__(self, network: Network, images: Tensor, bounds: Bounds, model_file: bytes) -> None:
-        self._network, self._images, self._bounds = network, images[:2], bounds
+    def __init__(self, inspector: Inspector, bounds: Bounds, model_file: bytes = b"") -> None:
+        """`model_file` is what clients download, from which an upload's size follows."""
+        self._network, self._images, self._bounds = inspector.network, inspector.images, bounds
         # Room for another writer's spacing and metadata. safetensors itself would parse 100 MB.
         self._max_header = 2 * _header_bytes(model_file) + HEADER_ALLOWANCE
         self._min_size = len(model_file) - _header_bytes(model_file)
 
     def check_claims(self, size: int, samples: int) -> None:
         """What can be refused before the first byte of weights."""
-        if samples <= 0:
-            raise _refuse(f"the sample count must be positive, not {samples}")
+        _check_samples(samples)
         if not self._min_size <= size <= self._min_size + self._max_header:
             limits = f"{self._min_size} to {self._min_size + self._max_header}"
             raise _refuse(f"an upload of this model has {limits} bytes, not {size}")
 
     def read(self, client: str, samples: int, path: Path, base: Weights) -> Upload:
-        """The upload, mapped, if it passes."""
+        """The upload, mapped, if it passes. Any error but a Refusal is the server's own."""
         with path.open("rb") as file:
             if _header_bytes(file.read(8)) > self._max_header:
                 raise _refuse(f"this is no safetensors file with a header of at most {self._max_header} bytes")
         try:
             weights = safetensors.torch.load_file(path)
         except Exception as error:  # Strange dtypes and shapes fail in PyTorch, in many ways.
+            if devices.is_shortage(error):
+                raise
             raise _refuse(f"this is no valid safetensors file: {str(error)!a:.200}") from error
-        if problem := layout_mismatch(base, weights):
+        return self.check(client, samples, weights, base)
+
+    def check(self, client: str, samples: int, weights: Mapping[str, Tensor], base: Weights) -> Upload:
+        """What it holds of the tensors that do not travel is passed over."""
+        _check_samples(samples)
+        shared = self._network.part(base, "shared")
+        sent = {name: tensor for name, tensor in weights.items() if name in shared or name not in base}
+        if problem := layout_mismatch(shared, sent):
             raise _refuse(problem[:300])
-        changes = {name: self._check_tensor(name, weights[name], tensor) for name, tensor in base.items()}
-        self._check_output(weights)
-        return Upload(client, weights, samples, changes)
+        try:
+            return Upload(client, sent, samples, changes=self._changes(sent, base))
+        except Refusal:
+            raise
+        except Exception as error:
+            if devices.is_shortage(error):
+                raise
+            self._changes(shared, base)  # If the global model fails too, the upload is not to blame.
+            raise _refuse(f"the model cannot run with these weights: {error!a:.200}") from error
+
+    def _changes(self, sent: Weights, base: Weights) -> dict[str, float]:
+        changes = {name: self._check_tensor(name, sent[name], base[name]) for name in base if name in sent}
+        if problem := output_problem(self._network, self._network.whole(base, sent), self._images):
+            raise _refuse(problem)
+        return changes
 
     def _check_tensor(self, name: str, tensor: Tensor, base: Tensor) -> float:
         if tensor.dtype != base.dtype:
@@ -72,11 +101,13 @@ class Admission:
             raise _refuse(f"{name!r} moved by more than {limit:g} times its size")
         return moved
 
-    @torch.no_grad()
-    def _check_output(self, weights: Weights) -> None:
-        self._network.load_state_dict(weights)
-        embeddings = self._network.embed(self._images)
-        if not (embeddings.isfinite().all() and self._network.head(embeddings).isfinite().all()):
-            raise _refuse("the model's output is not finite")
-        if not embeddings.any(dim=1).all():
-            raise _refuse("the encoder's output is zero")
+
+@torch.no_grad()
+def output_problem(network: Network, weights: Weights, images: Tensor) -> str | None:
+    if not len(images):
+        return None
+    network.load_state_dict(weights)
+    embeddings = network.embed(images[:TRIAL_IMAGES])
+    if not (embeddings.isfinite().all() and network.head(embeddings).isfinite().all()):
+        return "the model's output is not finite"
+    return None if embeddings.any(dim=1).all() else "the encoder's output is zero"

@@ -1,4 +1,7 @@
-"""Aggregation rules, a file each. docs/extending.md shows how to add one from another package."""
+"""Defenses. A rule is a file in rules/, and a check or a repair that goes with any rule is one in stages/.
+
+docs/extending.md shows how to write one of your own.
+"""
 
 from fssl_server.defenses.base import Defense, Outcome, Verdict, judge
 from fssl_server.defenses.round import Round

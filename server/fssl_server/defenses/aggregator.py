@@ -1,125 +1,183 @@
-"""From a round's admitted uploads to the next model: bounds, the defense, and a trial step."""
+"""From a round's admitted uploads to the next model: the bounds, the defense, and a check of the model's health."""
 
 import io
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from fssl_common.data.images import UNLABELLED, Examples
-from fssl_common.errors import DataError
-from fssl_common.models.weights import Weights
+from fssl_common.errors import DataError, FsslError, RoundError, SettingsError
+from fssl_common.models.weights import Weights, layout_mismatch, prefixed, under
 from fssl_common.runtime import devices
-from fssl_common.runtime.seeds import derive_seed
-from fssl_common.tasks import Task
 from fssl_server.admission.bounds import rein_in
 from fssl_server.defenses.base import Defense, Outcome, Verdict
-from fssl_server.defenses.round import Round, Upload, capped_samples
+from fssl_server.defenses.health import Collapse, HealthWatch
+from fssl_server.defenses.pipeline import RULE, Pipeline, by_client
+from fssl_server.defenses.progress import Progress
+from fssl_server.defenses.round import Inspector, Round, Upload, capped_samples
 from fssl_server.settings import Aggregation
-from fssl_server.storage.records import VerdictRecord
+from fssl_server.storage.records import Health, VerdictRecord
 
 log = logging.getLogger(__name__)
 
-DEFENSE_FAILED = "the defense failed"
+HEALTH = "health/"
 
 
 @dataclass(frozen=True)
 class Aggregate:
     weights: Weights
     verdicts: list[VerdictRecord]
-    model_kept: str | None
     evidence: dict[str, bytes]
     """PNG files by client."""
+    model_kept: str | None = None
+    """Why the weights are still those of the global model, if they are."""
+    health: Health | None = None
 
 
 class Aggregator:
-    def __init__(
-        self,
-        settings: Aggregation,
-        defense: Defense,
-        task: Task,
-        images: Tensor,
-        device: torch.device,
-        secret: str,
-        labels: Tensor | None = None,
-    ) -> None:
-        self._settings, self._defense, self._task, self._secret = settings, defense, task, secret
-        if len(images) < defense.min_images():
-            needs = f"{settings.defense.name} needs {defense.min_images()} inspection images or more"
-            raise DataError(f"{needs}, and works best with 100. There are {len(images)}.")
-        self._images = images.to(device)
-        self._labels = (torch.full((len(images),), UNLABELLED) if labels is None else labels).to(device)
-        defense.check_task(task)
-        defense.check_labels(task, self._labels)
-        self.network = task.make_network(device)
+    def __init__(self, settings: Aggregation, defense: Defense, inspector: Inspector) -> None:
+        self._settings, self._inspector, self._by_samples = settings, inspector, defense.weighs_by_samples
+        self._pipeline, self._health = Pipeline(defense), HealthWatch(inspector)
+        self._progress = Progress()
+        self.min_uploads = self._pipeline.min_uploads
+        name, images = settings.defense.name, len(inspector.images)
+        if images < self._pipeline.min_images:
+            needs = f"{name} needs {self._pipeline.min_images} inspection images or more"
+            raise DataError(f"{needs}, and works best with 100. There are {images}.")
+        if inspector.task:
+            defense.check_task(inspector.task)
+            defense.check_labels(inspector.task, Round({}, [], inspector).labels)
+        elif defense.needs_task:
+            raise SettingsError(f"{name} uses the training task, so it cannot judge a bare module.")
+        # Whatever is slow in a rule runs this network, or a copy of it.
+        inspector.network.register_forward_pre_hook(lambda *_: self._progress.check())
 
-    def aggregate(self, number: int, base: Weights, admitted: Iterable[Upload]) -> Aggregate:
-        """It lets go of the uploads before the trial step, which is a round's peak in memory."""
-        judged = self._judge(number, base, sorted(admitted, key=lambda upload: upload.client))
-        kept = judged.model_kept or self._try_a_step(judged.weights, number)
-        return replace(judged, weights=base, model_kept=kept) if kept else judged
+    def state(self) -> Weights:
+        """All that is remembered of earlier rounds."""
+        return self._pipeline.state() | prefixed(HEALTH, self._health.state())
 
-    def _judge(self, number: int, base: Weights, uploads: list[Upload]) -> Aggregate:
+    def restore(self, state: Weights, same_rule: bool = True) -> None:
+        self._pipeline.restore({key: value for key, value in state.items() if same_rule or not key.startswith(RULE)})
+        self._health.restore(under(HEALTH, state))
+
+    def aggregate(
+        self, number: int, base: Weights, admitted: Iterable[Upload], progress: Progress | None = None
+    ) -> Aggregate:
+        """Raises a RoundError where the machine or the defense fails. `admitted` may be gone through several times."""
+        self._progress, memory = progress or Progress(), self.state()
+        try:
+            return self._aggregate(number, base, admitted, memory)
+        except BaseException:
+            self.restore(memory)
+            raise
+        finally:
+            self._progress = Progress()
+            devices.release(self._inspector.network.device)
+
+    def _aggregate(self, number: int, base: Weights, admitted: Iterable[Upload], memory: Weights) -> Aggregate:
+        """Where all uploads together fail, it finds those that provoke the failure, and goes without them."""
+        first = self._attempt(number, base, admitted)
+        if isinstance(first, Aggregate):
+            return first
+        log.warning("In round %d, %s. Looking for an upload that provokes this.", number, _in_words(first))
+        samples = {upload.client: upload.samples for upload in admitted}
+        groups, sound, culprits, result = [sorted(samples)], set[str](), dict[str, str](), None
+        while groups and len(culprits) <= len(samples) / 2:
+            self.restore(memory)
+            group = groups.pop()
+            if isinstance(trial := self._attempt(number, base, admitted, {*sound, *group}), Aggregate):
+                sound, result = {*sound, *group}, (trial, self.state())
+            elif len(group) > 1:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+            else:
+                culprits[group[0]] = f"with this upload, {_in_words(trial)}"
+        if result is None or len(culprits) > len(samples) / 2:
+            if not isinstance(first, Collapse):
+                raise self._failure(number, first) from first
+            culprits, result = (
+                dict.fromkeys(samples, _in_words(first)),
+                (Aggregate(base, [], {}, _in_words(first)), memory),
+            )
+        self.restore(result[1])
+        blamed = [_record(Upload(c, {}, samples[c]), Verdict(False, 0, None, why)) for c, why in culprits.items()]
+        return replace(result[0], verdicts=sorted(result[0].verdicts + blamed, key=lambda verdict: verdict.client))
+
+    def _attempt(
+        self, number: int, base: Weights, admitted: Iterable[Upload], clients: Collection[str] | None = None
+    ) -> Aggregate | Exception:
+        """It lets go of the uploads before the health check, which is a round's peak in memory."""
+        try:
+            judged = self._judge(number, base, sorted(admitted, key=lambda upload: upload.client), clients)
+            if judged.model_kept:
+                return judged
+            self._progress.begin("checking the model's health")
+            if not all(bool(tensor.sum().isfinite()) for tensor in judged.weights.values()):
+                raise Collapse("it could not take one finite training step")
+            examined = len(self._inspector.images) > 0
+            return replace(judged, health=self._health.examine(base, judged.weights) if examined else None)
+        except Collapse as collapse:
+            return collapse.with_traceback(None)
+        except FsslError:
+            raise
+        except Exception as error:
+            if devices.is_shortage(error) or self._settings.stop_on_defense_error:
+                raise self._failure(number, error) from error
+            return error
+
+    def _failure(self, number: int, error: Exception) -> RoundError:
+        if devices.is_shortage(error):
+            return RoundError(f"Round {number} is not committed, as this machine failed: {error!r:.300}.")
+        log.error("The defense %s failed in round %d.", self._settings.defense.name, number, exc_info=error)
+        return RoundError(f"Round {number} is not committed, as {_in_words(error)}.")
+
+    def _judge(self, number: int, base: Weights, uploads: list[Upload], clients: Collection[str] | None) -> Aggregate:
+        network = self._inspector.network
         if self._settings.bounds.max_lead:
-            uploads = rein_in(uploads, base, self._settings.bounds.max_lead)
-        priors = torch.tensor(self._priors(uploads), dtype=torch.float64)
-        round = Round(number, base, uploads, priors, self._images, self.network, self._task, self._secret, self._labels)
-        outcome, kept = self._decide(round)
-        verdicts = [
-            VerdictRecord(client=u.client, samples=u.samples, shrunk_tensors=len(u.unshrunk), **_finite(verdict))
-            for u, verdict in zip(uploads, outcome.verdicts, strict=True)
+            uploads = rein_in(uploads, network.part(base, "shared"), self._settings.bounds.max_lead)
+        uploads = [
+            replace(
+                upload, weights=network.whole(base, network.part(upload.weights, "shared")), prior=upload.prior * prior
+            )
+            for upload, prior in zip(uploads, self._priors(uploads), strict=True)
         ]
-        pictures = {u.client: verdict.evidence for u, verdict in zip(uploads, outcome.verdicts, strict=True)}
-        evidence = {client: _png(picture) for client, picture in pictures.items() if picture is not None}
-        return Aggregate(outcome.weights, verdicts, kept, evidence)
+        round = Round(base, uploads, self._inspector, number, self._progress)
+        round = round if clients is None else round.only(clients, self.min_uploads)
+        outcome = self._pipeline.run(round)
+        if problem := layout_mismatch(base, outcome.weights):
+            raise ValueError(f"in the outcome's weights, {problem}")
+        outcome = _stepped(round, outcome, self._settings.step_size)
+        # Whatever a rule returns, the tensors that do not travel stay as they are.
+        shared = network.part(outcome.weights, "shared")
+        weights = network.whole(base, {name: t.detach().to("cpu", base[name].dtype) for name, t in shared.items()})
+        verdicts = {c: verdict for c, verdict in by_client(round, outcome).items() if clients is None or c in clients}
+        kept = None
+        if not any(verdict.accepted for verdict in verdicts.values()):
+            kept = "no upload was accepted"
+        elif _unchanged(round, weights) and not all(_unchanged(round, upload.weights) for upload in uploads):
+            kept = "the accepted uploads change nothing"
+        records = [_record(upload, verdicts[upload.client]) for upload in uploads if upload.client in verdicts]
+        evidence = {client: _png(v.evidence) for client, v in verdicts.items() if v.evidence is not None}
+        return Aggregate(base if kept else weights, records, evidence, kept)
 
     def _priors(self, uploads: Sequence[Upload]) -> list[float]:
         weighting = self._settings.weighting
-        by_samples = weighting == "samples" or (weighting == "auto" and self._defense.weighs_by_samples)
-        if by_samples and not self._settings.client_weights:
+        if (weighting == "samples" or (weighting == "auto" and self._by_samples)) and not self._settings.client_weights:
             return capped_samples(uploads)
         return [self._settings.client_weights.get(upload.client, 1.0) for upload in uploads]
 
-    def _decide(self, round: Round) -> tuple[Outcome, str | None]:
-        """The defense's outcome, and why the model stays as it is, if it does."""
-        try:
-            outcome = _stepped(round, self._defense.aggregate(round), self._settings.step_size)
-            if len(outcome.verdicts) != len(round):
-                raise ValueError(f"{len(outcome.verdicts)} verdicts for {len(round)} uploads")
-            if not any(verdict.accepted for verdict in outcome.verdicts):
-                return outcome, "no upload was accepted"
-            return outcome, None
-        except Exception as error:  # Whatever an upload can provoke in a rule must not end the run.
-            log.exception("The defense failed in round %d.", round.number)
-            verdicts = [Verdict(False, 0, None, DEFENSE_FAILED)] * len(round)
-            return Outcome(round.base, verdicts), f"{DEFENSE_FAILED}: {error!r:.200}"
 
-    def _try_a_step(self, weights: Weights, number: int) -> str | None:
-        """Why the model stays as it is, if it does."""
-        try:
-            finite = self._takes_a_finite_step(weights, derive_seed(self._secret, number, "trial step"))
-        except Exception as error:  # As above: the rule may have returned anything.
-            log.exception("The trial step failed in round %d.", number)
-            return f"{DEFENSE_FAILED}: {error!r:.200}"
-        return None if finite else "the aggregate could not take one finite training step"
+def _in_words(failure: Exception) -> str:
+    if isinstance(failure, Collapse):
+        return f"the aggregate has collapsed: {failure}"
+    return f"the defense failed: {failure!r:.200}"
 
-    def _takes_a_finite_step(self, weights: Weights, seed: int) -> bool:
-        network = self.network
-        network.load_state_dict(weights)
-        images = self._images[torch.arange(2) % len(self._images)]
-        if not network.embed(images).isfinite().all():
-            return False
-        examples = Examples(images, torch.zeros(2, dtype=torch.int64)).to(network.device)
-        loss = self._task.loss(network.train(), examples, devices.generator(network.device, seed))
-        # From finite gradients an optimizer takes a finite step, so none is made: its state is twice the model.
-        trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        gradients = torch.autograd.grad(loss, trainable, materialize_grads=True)
-        return all(bool(tensor.sum().isfinite()) for tensor in (loss, *gradients, *network.state_dict().values()))
+
+def _unchanged(round: Round, weights: Weights) -> bool:
+    return all(torch.equal(weights[name], round.base[name]) for name in round.parameters)
 
 
 def _stepped(round: Round, outcome: Outcome, step_size: float) -> Outcome:
@@ -131,14 +189,20 @@ def _stepped(round: Round, outcome: Outcome, step_size: float) -> Outcome:
     return Outcome(outcome.weights | moved, [replace(v, weight=v.weight * step_size) for v in outcome.verdicts])
 
 
-def _finite(verdict: Verdict) -> dict[str, Any]:
+def _record(upload: Upload, verdict: Verdict) -> VerdictRecord:
     """JSON has no infinity."""
-    score = verdict.score if verdict.score is not None and math.isfinite(verdict.score) else None
-    weight = verdict.weight if math.isfinite(verdict.weight) else 0.0
-    return {"accepted": verdict.accepted, "weight": weight, "score": score, "reason": verdict.reason}
+    return VerdictRecord(
+        client=upload.client,
+        accepted=verdict.accepted,
+        weight=verdict.weight if math.isfinite(verdict.weight) else 0.0,
+        score=verdict.score if verdict.score is not None and math.isfinite(verdict.score) else None,
+        reason=verdict.reason,
+        samples=upload.samples,
+        shrunk_tensors=len(upload.unshrunk),
+    )
 
 
 def _png(picture: Tensor) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(picture.permute(1, 2, 0).numpy()).save(buffer, "PNG")
+    Image.fromarray(picture.permute(1, 2, 0).cpu().numpy()).save(buffer, "PNG")
     return buffer.getvalue()

@@ -7,9 +7,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from fssl_common import registry
 from fssl_common.models.weights import Weights
-from fssl_common.settings.base import Settings, validate
+from fssl_common.settings.plugins import Plugin
 from fssl_common.tasks import Task
 from fssl_server.defenses.round import Round
 from fssl_server.settings import DefenseChoice
@@ -17,6 +16,8 @@ from fssl_server.settings import DefenseChoice
 
 @dataclass(frozen=True)
 class Verdict:
+    """A rule's finding on one upload. `judge` makes these for most rules."""
+
     accepted: bool
     weight: float
     """The share of this upload's update that enters the new model."""
@@ -24,19 +25,51 @@ class Verdict:
     reason: str
     evidence: Tensor | None = None
     """A picture for the operator: RGBA, uint8, (4, H, W)."""
+    trigger: Tensor | None = None
+    """One that this upload was found to hold: RGBA in 0..1, (4, H, W)."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a rule returns: the next model's state dict, and its verdicts."""
+
     weights: Weights
     verdicts: Sequence[Verdict]
     """One for each upload, in order."""
 
 
-class Defense(Settings):
-    """A rule. Its fields are its settings, and the first line of its docstring is its summary."""
+class Defense(Plugin):
+    """An aggregation rule. Its fields are its settings, as in `--set defense.keep=3`.
+
+    A rule implements `aggregate`. It may also override `min_uploads`, and `state` with `restore`.
+
+    Raises:
+        SettingsError: A setting is unknown or out of range, when a run starts.
+
+    Example:
+        >>> import fssl
+        >>> class Shortest(fssl.Defense):
+        ...     '''Averages the shortest updates.'''
+        ...     keep: int = 3
+        ...     def aggregate(self, round):
+        ...         kept = round.norms.argsort().argsort() < self.keep
+        ...         return fssl.judge(round, round.shares(kept), round.norms, ["by its length"] * len(round))
+        >>> fssl.run("quick", out="runs/shortest", defense=Shortest(keep=2)).rounds
+        2
+    """
 
     weighs_by_samples: ClassVar[bool] = False
+    needs_task: ClassVar[bool] = False
+    """If so, it cannot judge a bare module."""
+    finds_triggers: ClassVar[bool] = False
+    """If so, its verdicts carry the triggers that the `unlearn` stage is to remove."""
+
+    steering: bool = False
+    """Also reject a client whose changes to some tensor add up, over the rounds, to far more than the others'."""
+    opposition: bool = False
+    """In self-supervised training, also reject a client whose updates keep pointing against most others."""
+    unlearn: bool = False
+    """Then train the aggregate to ignore the triggers that the rule found, or else the best one in the aggregate."""
 
     def min_uploads(self) -> int:
         """The server never calls `aggregate` with fewer."""
@@ -44,7 +77,7 @@ class Defense(Settings):
 
     def min_images(self) -> int:
         """The server does not start with fewer inspection images."""
-        return 1
+        return 0
 
     def check_task(self, task: Task) -> None:
         """Raises a SettingsError where the rule cannot work on this task."""
@@ -64,12 +97,31 @@ class Defense(Settings):
 
 
 def judge(round: Round, coefficients: Tensor, scores: Tensor, reasons: Sequence[str]) -> Outcome:
-    """The outcome G + sum c_i u_i. An upload is accepted where its coefficient is positive."""
+    """The outcome in which each update enters the model with its coefficient: G + sum c_i u_i.
+
+    Args:
+        round: The round that the rule was given.
+        coefficients: A number for each upload, such as `round.shares(flags)`. One of 0 rejects the upload.
+        scores: A number for each upload, for the records.
+        reasons: A few words for each upload, for the operator.
+
+    Raises:
+        ValueError: One of them is not as long as the round.
+
+    Example:
+        >>> import fssl, torch
+        >>> class Mean(fssl.Defense):
+        ...     def aggregate(self, round):
+        ...         return fssl.judge(round, round.shares(torch.ones(len(round))), round.norms, ["fine"] * len(round))
+        >>> layer = torch.nn.Linear(1, 1, bias=False)
+        >>> base, north, south = ({"weight": torch.tensor([[value]])} for value in (0.0, 0.1, 0.3))
+        >>> fssl.Aggregator(layer, defense=Mean()).aggregate(base, {"north": north, "south": south}).weights
+        {'weight': tensor([[0.2000]])}
+    """
     rows = zip(coefficients.tolist(), scores.tolist(), reasons, strict=True)
     verdicts = [Verdict(weight > 0, weight, score, reason) for weight, score, reason in rows]
     return Outcome(round.combine(coefficients), verdicts)
 
 
 def make_defense(choice: DefenseChoice) -> Defense:
-    rule: type[Defense] = registry.load("defense", choice.name)
-    return validate(rule, choice.model_extra, "defense.")
+    return choice.make(Defense)  # type: ignore[type-abstract]

@@ -1,17 +1,20 @@
 """A closed round as a defense sees it. Notation: global model G, uploads W_i, updates u_i = W_i - G."""
 
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from fssl_common.data.images import UNLABELLED
+from fssl_common.errors import SettingsError
 from fssl_common.models.network import Network
-from fssl_common.models.weights import Weights
+from fssl_common.models.weights import Weights, is_variance
 from fssl_common.runtime.seeds import derive_seed
 from fssl_common.tasks import Task
+from fssl_server.defenses.progress import Progress
 
 # The most numbers in one block of the update matrix, whatever the count of uploads.
 BLOCK_NUMBERS = 1 << 20
@@ -23,6 +26,8 @@ class Upload:
     weights: Weights
     """Mapped from a file. Never write to them."""
     samples: int = 1
+    prior: float = 1
+    """Its weight beside the others', before the rule has its say."""
     changes: dict[str, float] | None = None
     """How far each tensor had moved as it came, where admission has measured that."""
     unshrunk: Weights = field(default_factory=dict)
@@ -41,39 +46,72 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Round:
-    """Views are computed when first asked for. Per-upload results are float64 on the CPU, in upload order."""
+class Inspector:
+    """What the judging party has, the same in every round."""
 
-    number: int
-    base: Weights
-    uploads: Sequence[Upload]
-    """In client-id order."""
-    priors: Tensor
-    """(n,) relative weights, from the operator's settings."""
-    images: Tensor
-    """The server's inspection images, uint8."""
     network: Network
     """Scratch space on the server's device: load weights before each use."""
-    task: Task
-    secret: str
-    labels: Tensor
-    """Of the images. UNLABELLED unless the task has classes and the operator's data names them."""
+    images: Tensor
+    """The server's inspection images, uint8, on that device."""
+    labels: Tensor | None = None
+    task: Task | None = None
+    secret: str = ""
+
+
+@dataclass(frozen=True)
+class Round:
+    """A closed round. Its views are computed when first asked for. docs/extending.md lists them.
+
+    Results for each upload are float64 on the CPU, in the order of `uploads`, which is that of the clients' ids.
+    """
+
+    base: Weights
+    uploads: Sequence[Upload]
+    inspector: Inspector
+    number: int = 1
+    progress: Progress = field(default_factory=Progress)
 
     def __len__(self) -> int:
         return len(self.uploads)
 
+    @property
+    def network(self) -> Network:
+        return self.inspector.network
+
+    @property
+    def images(self) -> Tensor:
+        return self.inspector.images
+
+    @property
+    def labels(self) -> Tensor:
+        """Of the images. UNLABELLED unless the task has classes and the operator's data names them."""
+        labels = self.inspector.labels
+        return torch.full((len(self.images),), UNLABELLED, device=self.images.device) if labels is None else labels
+
+    @property
+    def task(self) -> Task:
+        if self.inspector.task is None:
+            raise SettingsError("This defense uses the training task, and a bare module has none.")
+        return self.inspector.task
+
+    @cached_property
+    def priors(self) -> Tensor:
+        """(n,) relative weights, from the operator's settings."""
+        return torch.tensor([upload.prior for upload in self.uploads], dtype=torch.float64)
+
     def seed(self, purpose: str) -> int:
-        return derive_seed(self.secret, self.number, purpose)
+        return derive_seed(self.inspector.secret, self.number, purpose)
 
     @cached_property
     def parameters(self) -> list[str]:
-        """Names of the trainable tensors, in the server's order. Only these enter distances."""
-        return [name for name, _ in self.network.named_parameters()]
+        """Names of the trainable tensors that travel, in the server's order. Only these enter distances."""
+        return [name for name, _ in self.network.named_parameters() if self.network.sharing[name] == "shared"]
 
     def blocks(self, names: Sequence[str] | None = None) -> Iterator[Block]:
         """The update matrix, a few columns at a time. Whole, it would not fit in memory."""
         device, width = self.network.device, max(1, BLOCK_NUMBERS // len(self))
         for name in self.parameters if names is None else names:
+            self.progress.check()
             base = self.base[name].reshape(-1)
             rows = [upload.weights[name].reshape(-1) for upload in self.uploads]
             for start in range(0, len(base), width):
@@ -102,7 +140,7 @@ class Round:
     def embeddings(self) -> Tensor:
         """(n, images, features): each upload's encoder, in eval mode, on the same inspection images."""
         rows = []
-        for upload in self.uploads:
+        for upload in self.progress.each("embedding the images", self.uploads):
             self.network.load_state_dict(upload.weights)
             rows.append(self.network.embed(self.images))
         # Admission tried only two images. One that overflows must not spoil everybody's score.
@@ -130,24 +168,27 @@ class Round:
 
     @cached_property
     def real_valued(self) -> list[str]:
-        """The parameters and the running statistics, without the counters."""
-        return [name for name in self.network.state_dict() if self.base[name].is_floating_point()]
+        """The parameters and the running statistics that travel, without the counters."""
+        return [name for name, tensor in self.network.part(self.base, "shared").items() if tensor.is_floating_point()]
 
     def complete(self, combined: Weights, accepted: Sequence[Upload]) -> Weights:
         """Adds the integer counters, each the median of the accepted uploads'."""
         weights = {}
-        for name, base in self.base.items():
+        for name, base in self.network.part(self.base, "shared").items():
             if name in combined:
                 # Rounding can carry a variance of zero just below it.
                 weights[name] = combined[name].clamp(min=0) if is_variance(name) else combined[name]
             else:
                 counters = torch.stack([upload.weights[name] for upload in accepted] or [base])
                 weights[name] = counters.long().median(dim=0).values.to(base.dtype)
-        return weights
+        return self.network.whole(self.base, weights)
 
-
-def is_variance(name: str) -> bool:
-    return name.endswith("running_var")
+    def only(self, clients: Collection[str], at_least: int) -> "Round":
+        """Where too few would be left for a rule, others stay as uploads with no change and no weight."""
+        others = [upload.client for upload in self.uploads if upload.client not in clients]
+        stand_ins = [Upload(client, self.base, prior=0) for client in others[: max(0, at_least - len(clients))]]
+        kept = [upload for upload in self.uploads if upload.client in clients]
+        return replace(self, uploads=sorted(kept + stand_ins, key=lambda upload: upload.client))
 
 
 def capped_samples(uploads: Sequence[Upload]) -> list[float]:

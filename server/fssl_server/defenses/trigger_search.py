@@ -7,7 +7,7 @@ honest training changes how well they work. A backdoor is one that works on the 
 import copy
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,8 +17,17 @@ from torch.nn import functional
 
 from fssl_common.models.evaluation import spread
 from fssl_common.models.network import Network
+from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
+from fssl_server.defenses.round import Round
 
+FINE_AREA = 0.08
+STEPS = 40
+# A score below this is what honest training leaves.
+MARGIN = 0.15
+MIN_IMAGES = 8
+# In layers. On four, the plain search finds only patches that work on the global model too.
+DEEP = 8
 BATCH_SIZE = 16
 SEARCH_SHARE = 0.64
 LEARNING_RATE = 0.3
@@ -183,6 +192,22 @@ class Search:
     def _trigger(self, logits: Tensor) -> Tensor:
         colours, opacity = functional.interpolate(logits[None], self._pixels.shape[2:])[0].sigmoid().split(3)
         return torch.cat([colours, opacity * (self._area / opacity.mean()).clamp(max=1)])
+
+
+def is_deep(network: Network) -> bool:
+    return sum(parameter.dim() > 1 for parameter in network.encoder.parameters()) > DEEP
+
+
+def searches(round: Round, models: Iterable[Weights], area: float, purpose: str) -> Iterator[Search]:
+    """Of each model in turn, against the round's global one. They share one network."""
+    original, network = (copy.deepcopy(round.network).eval().requires_grad_(False) for _ in range(2))
+    original.load_state_dict(round.base)
+    reference = View(original, round.images)
+    # One seed for all, so that luck does not tell the models apart.
+    seed = round.seed(f"{purpose} trigger search")
+    for weights in models:
+        network.load_state_dict(weights)
+        yield Search(View(network, round.images), reference, round.images, area, seed)
 
 
 @functools.cache

@@ -1,32 +1,37 @@
 """Running a defense offline, on a recorded round or on a folder of uploads."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from pydantic import BaseModel
 
+from fssl_common import registry
 from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.errors import DataError, RunFolderError, SettingsError
-from fssl_common.models.weights import Weights, layout_mismatch, read_description, read_weights
+from fssl_common.models.files import read_plan
+from fssl_common.models.weights import Weights, layout_mismatch, read_weights, under
 from fssl_common.runtime import devices
-from fssl_common.runtime.files import write_atomically
+from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically
 from fssl_common.settings.layers import Tree, merge
+from fssl_common.settings.plan import foreign_plan
 from fssl_common.tasks import task_of
 from fssl_server.admission.checks import Admission
 from fssl_server.admission.refusals import Refusal
 from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
-from fssl_server.rounds.own_images import inspection_examples
+from fssl_server.defenses.pipeline import RULE
+from fssl_server.rounds.own_images import inspection_examples, make_inspector
 from fssl_server.settings import ServerSettings, server_settings
+from fssl_server.storage import migration
 from fssl_server.storage.records import RefusalRecord, VerdictRecord
 from fssl_server.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-class Audit(BaseModel):
+class Findings(BaseModel):
     defense: str
     round: int
     model_kept: str | None
@@ -43,12 +48,18 @@ class Case:
     samples: dict[str, int]
     examples: Examples
     secret: str
-    state: Weights
+    state: Weights = field(default_factory=dict)
+    same_rule: bool = False
+    """Whether the rule that left this state is the one to run."""
 
 
 def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
     """With the run's own settings, images and secret, its own defense gives the run's verdicts again."""
     saved, records = folder.read_header()["settings"], folder.records()
+    if saved is None:
+        raise RunFolderError(f"{folder.header} has lost its settings. Starting the server once records them again.")
+    foreign_plan({key: saved[key] for key in ("model", "task")})
+    saved["defense"]["name"] = registry.bare(saved["defense"]["name"])  # A folder must not make us run a file.
     recorded = [record.round for record in records if folder.recording(record.round).exists()]
     if not recorded:
         raise RunFolderError(f"{folder.path} has no recorded round. Run it with --set record_uploads=true.")
@@ -58,13 +69,12 @@ def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
     kept = read_weights(folder.inspection)
     examples = Examples(kept["images"], kept.get("labels", torch.full((len(kept["images"]),), UNLABELLED)))
     own = {"inspection": {"data": str(folder.inspection), "images": len(examples)}}
-    settings, secret = server_settings(merge(saved, own, given)), (folder.path / "secret").read_text().strip()
+    settings, secret = server_settings(merge(saved, own, given)), folder.read_secret()
     if settings.inspection.data != str(folder.inspection):
-        examples = inspection_examples(settings.inspection, settings.plan, secret)
+        examples = inspection_examples(settings.inspection, task_of(settings.plan), secret)
     elif settings.inspection.images > len(examples):
         raise SettingsError(f"The run has {len(examples)} inspection images. For more, give --inspection-data.")
-    earlier = folder.state(number - 1)
-    continued = earlier.exists() and records[number - 2].defense == settings.defense.name
+    earlier = records[number - 2] if number > 1 and folder.state(number - 1).exists() else None
     return Case(
         settings=settings,
         number=number,
@@ -73,39 +83,32 @@ def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
         samples={verdict.client: verdict.samples for verdict in records[number - 1].verdicts},
         examples=examples[: settings.inspection.images],
         secret=secret,
-        state=read_weights(earlier) if continued else {},
+        state=folder.read_state(earlier) if earlier else {},
+        same_rule=earlier is not None and earlier.defense == registry.bare(settings.defense.name),
     )
 
 
 def loose_case(model: Path, uploads: Path, given: Tree) -> Case:
-    description = read_description(model)
+    described = migration.settings(read_plan(model).model_dump(include={"model", "task"}))
     if "data" not in given.get("inspection", {}):
         raise SettingsError("Give the defense some images: --inspection-data PATH|NAME|noise.")
-    settings = server_settings(merge({key: description[key] for key in ("model", "task")}, given))
+    settings = server_settings(merge(described, given))
     secret = settings.secret or "offline"
-    return Case(
-        settings,
-        1,
-        model,
-        uploads,
-        {},
-        inspection_examples(settings.inspection, settings.plan, secret),
-        secret,
-        {},
-    )
+    examples = inspection_examples(settings.inspection, task_of(settings.plan), secret)
+    return Case(settings, 1, model, uploads, {}, examples, secret)
 
 
-def audit(case: Case, evidence: Path | None) -> Audit:
+def inspect_case(case: Case, evidence: Path | None) -> Findings:
     """`evidence` is a folder for the defense's pictures."""
     settings = case.settings
     task, device = task_of(settings.plan), devices.pick_device(settings.device, settings.threads)
-    defense = make_defense(settings.defense)
-    defense.restore(case.state)
-    aggregator = Aggregator(settings, defense, task, case.examples.images, device, case.secret, case.examples.labels)
+    defense, inspector = make_defense(settings.defense), make_inspector(task, case.examples, device, case.secret)
+    aggregator = Aggregator(settings, defense, inspector)
+    aggregator.restore(case.state, case.same_rule)
     base = read_weights(case.model)
-    if problem := layout_mismatch(aggregator.network.state_dict(), base):
+    if problem := layout_mismatch(inspector.network.state_dict(), base):
         raise DataError(f"{case.model} is not a whole global model, with its head: {problem}.")
-    admission = Admission(aggregator.network, case.examples.images, settings.bounds, case.model.read_bytes())
+    admission = Admission(inspector, settings.bounds, case.model.read_bytes())
     uploads, refusals = [], []
     for path in sorted(case.uploads.glob("*.safetensors")):
         if path.name.startswith(".") or path.samefile(case.model):
@@ -119,14 +122,14 @@ def audit(case: Case, evidence: Path | None) -> Audit:
         raise DataError("\n".join([headline, *(f"Refused {r.client}: {r.reason}." for r in refusals)]))
     aggregate = aggregator.aggregate(case.number, base, uploads)
     if evidence:
-        evidence.mkdir(parents=True, exist_ok=True)
+        evidence.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         for client, picture in aggregate.evidence.items():
-            write_atomically(evidence / f"{client}.png", picture)
+            write_atomically(evidence / f"{client}.png", picture, PRIVATE_FILE)
         if not aggregate.evidence:
             log.warning("%s gave no pictures, so none were saved in %s.", settings.defense.name, evidence)
-    if case.number > 1 and defense.state() and not case.state:
+    if case.number > 1 and under(RULE, aggregator.state()) and not case.same_rule:
         log.warning("%s remembers earlier rounds, but here it starts with no memory.", settings.defense.name)
-    return Audit(
+    return Findings(
         defense=settings.defense.name,
         round=case.number,
         model_kept=aggregate.model_kept,

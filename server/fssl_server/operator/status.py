@@ -28,7 +28,7 @@ def fetch_status(address: str | None, run_dir: Path | None, tls: Path | None, in
     token_file = folder.path / OPERATOR_TOKEN
     # A token that was not asked for never goes to another machine.
     use_token = not tls and token_file.exists() and (run_dir or is_loopback(split_address(address)[0]))
-    request = pb.GetStatusRequest(operator_token=token_file.read_text() if use_token else "")
+    request = pb.GetStatusRequest(operator_token=token_file.read_text(errors="replace").strip() if use_token else "")
     try:
         with open_channel(address, credentials) as channel:
             status: pb.Status = FederationStub(channel).GetStatus(request, timeout=10)
@@ -42,6 +42,7 @@ def status_text(status: pb.Status) -> str:
     if not status.operator:
         return f"{headline}\nClients' records need an operator's --tls folder, or without TLS the --run-dir."
     headline += f" Defense: {status.defense}." + (f" Waiting for {status.waiting_for}." if status.waiting_for else "")
+    headline += f" In the last round, {status.warning}." if status.warning else ""
     rows = [
         (
             client.id,

@@ -84,6 +84,7 @@ class Coordinator:
         self._last_uploads: dict[str, tuple[int, str]] = {}
         self.members = members
         self.committed = 0
+        self.last_round = settings.rounds
         self.phase = Phase.GATHERING
         self.round: OpenRound | None = None
 
@@ -91,7 +92,12 @@ class Coordinator:
         """After a commit, or for each earlier round on a resume."""
         self._last_uploads |= {v.client: (record.round, v.sha256) for v in record.verdicts}
         self.committed, self.round = record.round, None
-        self.phase = Phase.FINISHED if record.round >= self._settings.rounds else Phase.GATHERING
+        self.last_round += bool(record.model_kept and self._settings.max_idle_rounds)
+        self.phase = Phase.FINISHED if record.round >= self.last_round else Phase.GATHERING
+
+    def reopen(self) -> None:
+        """For a closed round that holds an upload whose client has been barred since."""
+        self.phase = Phase.TRAINING
 
     def tick(self) -> OpenRound | None:
         """Opens a round or replaces clients when it is time. Returns the round once, when it closes."""
@@ -197,7 +203,7 @@ class Coordinator:
         now = self._clock()
         self.round = OpenRound(number, now, now + self._patience, dict.fromkeys(selected, now))
         self.phase = Phase.TRAINING
-        log.info("Round %d of %d is open for %s.", number, settings.rounds, _list(sorted(selected)))
+        log.info("Round %d of %d is open for %s.", number, self.last_round, _list(sorted(selected)))
 
     def _drawn(self, number: int, clients: Iterable[str]) -> list[str]:
         """In an order that no client can foresee, and that arrival does not change."""

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -78,10 +79,15 @@ class Members:
         return client in self.barred or (client in self._members and self._members[client].left)
 
     def is_present(self, client: str) -> bool:
-        member = self._members.get(client)
-        if member is None or self.is_gone(client):
-            return False
-        return self._clock() - member.last_seen < self._absent_after
+        return self.silence_of(client) < self._absent_after
+
+    def silence_of(self, client: str) -> float:
+        """In seconds."""
+        return (
+            math.inf
+            if self.is_gone(client) or client not in self._members
+            else self._clock() - self._members[client].last_seen
+        )
 
     def known(self) -> list[str]:
         return list(self._members)

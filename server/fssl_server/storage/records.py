@@ -1,12 +1,14 @@
 """A line of rounds.jsonl, and each client's record over all of them."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from fssl_common.runtime.tables import render_table
+
+NOT_INSPECTED = "not inspected"
 
 
 class VerdictRecord(BaseModel):
@@ -31,6 +33,26 @@ class RefusalRecord(BaseModel):
     count: int = 1
 
 
+class Health(BaseModel):
+    """Of a model, on a few of the server's images."""
+
+    loss: float | None
+    gradient: float | None
+    """The length of the loss's gradient in the encoder."""
+    spread: float
+    rank: float
+    warning: str | None = None
+    """What is far worse than it was."""
+
+
+class Fate(NamedTuple):
+    """What became of a selected client's upload."""
+
+    kind: Literal["accepted", "uninspected", "rejected", "refused", "missing"]
+    reason: str
+    verdict: VerdictRecord | None = None
+
+
 class RoundRecord(BaseModel):
     round: int
     time: str
@@ -45,6 +67,30 @@ class RoundRecord(BaseModel):
     refusals: list[RefusalRecord]
     verdicts: list[VerdictRecord]
     accuracy: float | None = None
+    health: Health | None = None
+    state_sha256: str | None = None
+    lost: bool = False
+    """`fssl mend` wrote this line, in place of one that was damaged."""
+
+    @property
+    def remark(self) -> str | None:
+        """What is wrong with this round, in words, if anything is."""
+        if self.lost:
+            return "its record was lost"
+        if self.model_kept:
+            return f"the model stayed as it was, as {self.model_kept}"
+        return f"the model is ailing, as {self.health.warning}" if self.health and self.health.warning else None
+
+    def fates(self) -> dict[str, Fate]:
+        reasons = {refusal.client: refusal.reason for refusal in self.refusals}
+        fates = {client: Fate("refused", reasons.get(client, "refused at admission")) for client in self.selected}
+        fates |= dict.fromkeys(self.missing, Fate("missing", "no upload came"))
+        for verdict in self.verdicts:
+            entered: Literal["accepted", "uninspected"] = (
+                "uninspected" if verdict.reason == NOT_INSPECTED else "accepted"
+            )
+            fates[verdict.client] = Fate(entered if verdict.accepted else "rejected", verdict.explanation, verdict)
+        return fates
 
 
 def verdict_table(
@@ -75,27 +121,11 @@ class ClientHistory:
     last_score: float | None = None
     last_reason: str = ""
 
-
-class Ledger:
-    def __init__(self) -> None:
-        self.clients: dict[str, ClientHistory] = defaultdict(ClientHistory)
-
-    def add(self, record: RoundRecord) -> None:
-        refusals = {refusal.client: refusal.reason for refusal in record.refusals}
-        verdicts = {verdict.client: verdict for verdict in record.verdicts}
-        for client in record.selected:
-            history = self.clients[client]
-            history.left_out_in_a_row += 1
-            if verdict := verdicts.get(client):
-                history.last_score, history.last_reason = verdict.score, verdict.reason
-                if verdict.accepted:
-                    history.accepted += 1
-                    history.left_out_in_a_row = 0
-                else:
-                    history.rejected += 1
-            elif client in record.missing:
-                history.missed += 1
-                history.last_reason = "no upload came"
-            else:
-                history.refused += 1
-                history.last_reason = refusals.get(client, "refused at admission")
+    def add(self, fate: Fate) -> None:
+        entered = fate.kind in ("accepted", "uninspected")
+        self.accepted += entered
+        self.rejected += fate.kind == "rejected"
+        self.refused += fate.kind == "refused"
+        self.missed += fate.kind == "missing"
+        self.left_out_in_a_row = 0 if entered else self.left_out_in_a_row + 1
+        self.last_score, self.last_reason = fate.verdict.score if fate.verdict else self.last_score, fate.reason

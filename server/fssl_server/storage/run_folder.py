@@ -3,41 +3,59 @@
 docs/operations.md describes the format.
 """
 
-import fcntl
+import contextlib
 import json
 import os
 import secrets
+import shlex
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fssl_common.errors import RunFolderError
-from fssl_common.runtime.files import write_atomically, write_json
+import safetensors.torch
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, TypeAdapter
+
+from fssl_common.errors import RoundError, RunFolderError, SettingsError
+from fssl_common.models.weights import Weights
+from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, exclusive, write_atomically, write_json
+from fssl_common.settings.layers import Tree
 from fssl_common.wire.chunks import sha256
+from fssl_common.wire.ids import ClientId
+from fssl_server.storage import migration
 from fssl_server.storage.records import RoundRecord
 
-FORMAT_VERSION = 1
 OPERATOR_TOKEN = "operator.token"
-# Each part is private itself, since the folder may be one that the user made.
-PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
 
 
-class RunFolderBusy(RunFolderError):
-    pass
+class Damage(RunFolderError):
+    def __init__(self, folder: Path, what: str) -> None:
+        super().__init__(
+            f"{what} Put it back from a copy, or run this, which keeps all that is intact:\n"
+            f"  fssl mend {shlex.quote(str(folder))}"
+        )
 
 
-@contextmanager
-def exclusive(lock_file: Path, busy: str) -> Iterator[None]:
-    """The kernel drops the lock with its holder, however that one dies."""
-    with lock_file.open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RunFolderBusy(busy) from None
-        yield
+class _Change(BaseModel):
+    after_round: int
+    changed: list[str]
+
+
+class _Header(BaseModel):
+    first_model_sha256: str
+    settings: Tree | None
+    """None where `fssl mend` found them lost."""
+    contents: Tree
+    resolved: Tree
+    changes: list[_Change]
+    keep_models: PositiveInt | None = None
+
+
+class _Member(BaseModel, extra="forbid"):
+    seat: NonNegativeInt
+    token_sha256: str = Field(pattern="^[0-9a-f]+$")
+    left: bool
 
 
 class RunFolder:
@@ -50,6 +68,7 @@ class RunFolder:
         self.newest_model = path / "model.safetensors"
         self.inspection = path / "inspection.safetensors"
         self.members = path / "clients.json"
+        self.secret = path / "secret"
         self.address = path / "address"
         self.incoming = path / "incoming"
         self._parsed: dict[bytes, RoundRecord] = {}  # The lab asks for the records after every round.
@@ -78,47 +97,76 @@ class RunFolder:
     def recorded_rounds(self) -> list[int]:
         return sorted(number for number, _ in self._numbered("recorded"))
 
-    def read_json(self, path: Path) -> Any:
-        try:
-            return json.loads(path.read_bytes())
-        except ValueError as error:
-            raise RunFolderError(f"{path} is damaged: {error}") from error
-
     def read_header(self) -> dict[str, Any]:
+        """In today's format, whichever release wrote it."""
         if not self.header.exists():
             raise RunFolderError(f"{self.path} is not a run folder: it has no run.json.")
-        header = self.read_json(self.header)
-        version = header.get("format") if isinstance(header, dict) else None
-        if version != FORMAT_VERSION:
-            raise RunFolderError(
-                f"{self.path} has format version {version}, and this fssl reads {FORMAT_VERSION}. Upgrade fssl."
-            )
+        try:
+            header = json.loads(self.header.read_bytes())
+            if header["format"] > migration.FORMAT_VERSION:
+                raise RunFolderError(
+                    f"{self.path} has format version {header['format']}, and this fssl reads up to "
+                    f"{migration.FORMAT_VERSION}. Upgrade fssl."
+                )
+            _Header.model_validate(header := migration.header(header))
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise Damage(self.path, f"{self.header} is damaged.") from error
         return dict(header)
 
-    def records(self) -> list[RoundRecord]:
+    def read_members(self) -> dict[str, Any]:
+        try:
+            content = self.members.read_bytes() if self.members.exists() else b"{}"
+            return {
+                c: dict(member) for c, member in TypeAdapter(dict[ClientId, _Member]).validate_json(content).items()
+            }
+        except (ValueError, SettingsError) as error:
+            raise Damage(self.path, f"{self.members} is damaged.") from error
+
+    def read_secret(self) -> str:
+        secret = self.secret.read_text(errors="replace").strip() if self.secret.exists() else ""
+        digest = sha256(secret.encode())
+        if not secret or self.read_header()["contents"].get("secret_sha256", digest) != digest:
+            raise Damage(self.path, f"{self.secret} is missing or damaged.")
+        return secret
+
+    def read_state(self, record: RoundRecord) -> Weights:
+        """What the defense remembered after this round."""
+        path = self.state(record.round)
+        content = path.read_bytes() if path.exists() else None
+        if content is None and record.state_sha256 is None:
+            return {}
+        with contextlib.suppress(safetensors.SafetensorError, KeyError):
+            if content and record.state_sha256 in (None, sha256(content)):
+                return migration.defense_state(record.defense, safetensors.torch.load(content))
+        raise Damage(self.path, f"{path} is missing or damaged.")
+
+    def records(self, count: int | None = None) -> list[RoundRecord]:
+        """The first `count`, or all."""
         records = []
-        for number, line in enumerate(self._lines(), 1):
+        for number, line in enumerate(self.lines()[:count], 1):
             try:
                 records.append(self._parsed.get(line) or RoundRecord.model_validate_json(line))
             except ValueError as error:
-                raise RunFolderError(f"Line {number} of {self.log} is damaged.") from error
+                raise Damage(self.path, f"Line {number} of {self.log} is damaged.") from error
             if records[-1].round != number:
-                raise RunFolderError(f"Line {number} of {self.log} is for round {records[-1].round}.")
+                raise Damage(self.path, f"Line {number} of {self.log} is for round {records[-1].round}.")
             self._parsed[line] = records[-1]
         return records
 
-    def _committed_model(self, records: list[RoundRecord]) -> bytes:
+    def committed_model(self, records: list[RoundRecord]) -> bytes:
         """The model after the last of `records`."""
         digest = records[-1].model_sha256 if records else self.read_header()["first_model_sha256"]
         path = self.model(len(records))
         content = path.read_bytes() if path.exists() else b""
         if sha256(content) != digest:
-            raise RunFolderError(f"{path} is missing or damaged. `fssl rollback` returns to an earlier round.")
+            raise Damage(self.path, f"{path} is missing or damaged.")
         return content
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         if not self.header.exists():
+            if self.log.exists() and self.model(0).exists():
+                raise Damage(self.path, f"{self.header} is missing.")
             ours = (
                 self.log,
                 self.newest_model,
@@ -135,31 +183,31 @@ class RunFolder:
                     "Choose another folder."
                 )
         self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-        with exclusive(self.path / "server.lock", f"Another server is using {self.path}."):
+        with self.lock():
             yield
 
-    def private_text(self, name: str) -> str:
-        """Random, made on first use, and readable by the owner only."""
-        path = self.path / name
-        if not path.exists():
+    def lock(self) -> AbstractContextManager[None]:
+        return exclusive(self.path / "server.lock", f"Another server is using {self.path}.")
+
+    def operator_token(self) -> str:
+        """Random, and made anew where the file is missing or holds too little to be a secret."""
+        path = self.path / OPERATOR_TOKEN
+        if not path.exists() or len(path.read_bytes().strip()) < 16:
             write_atomically(path, secrets.token_hex(32).encode(), PRIVATE_FILE)
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
 
     def create(self, header: dict[str, Any], model: bytes) -> None:
         self.model(0).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
         write_atomically(self.model(0), model)
-        write_json(self.header, {"format": FORMAT_VERSION, "first_model_sha256": sha256(model), **header})
+        write_json(self.header, {"format": migration.FORMAT_VERSION, "first_model_sha256": sha256(model), **header})
 
     def recover(self) -> bytes:
         """Undoes whatever a crash left of an uncommitted round, and returns the newest model."""
-        last = len(self._lines())
+        last = len(self.lines())
         # A crash leaves at most the next round's model, and never as model.safetensors.
         later = [number for number in self.kept_models() if number > last]
         if later and (later != [last + 1] or not self.log.exists() or self._was_published(last + 1)):
-            raise RunFolderError(
-                f"{self.log} ends at round {last}, but there is a model of round {later[-1]}. Put the whole file "
-                f"back, or set the later models aside with `fssl rollback --to {last}`."
-            )
+            raise Damage(self.path, f"{self.log} ends at round {last}, but there is a model of round {later[-1]}.")
         return self._reset()
 
     def _was_published(self, number: int) -> bool:
@@ -170,8 +218,8 @@ class RunFolder:
 
     def _reset(self) -> bytes:
         records = self.records()
-        model = self._committed_model(records)
-        write_atomically(self.log, b"".join(self._lines()), PRIVATE_FILE)
+        model = self.committed_model(records)
+        write_atomically(self.log, b"".join(self.lines()), PRIVATE_FILE)
         for path in self._after(len(records)):
             _remove(path)
         _remove(self.incoming)
@@ -179,32 +227,34 @@ class RunFolder:
         write_atomically(self.newest_model, model, PRIVATE_FILE)
         return model
 
-    def commit(self, record: RoundRecord, model: bytes, state: bytes | None) -> None:
+    def commit(self, record: RoundRecord, model: bytes, state: bytes) -> None:
         write_atomically(self.model(record.round), model)
-        if state is not None:
-            self.state(record.round).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
-            write_atomically(self.state(record.round), state)
+        self.state(record.round).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        write_atomically(self.state(record.round), state)
         with self.log.open("ab") as log:
             log.write(record.model_dump_json().encode() + b"\n")
             log.flush()
             os.fsync(log.fileno())
         write_atomically(self.newest_model, model, PRIVATE_FILE)
 
+    def check_progress(self) -> None:
+        """For a run that has had its last round."""
+        if self.records()[-1].model_sha256 == self.read_header()["first_model_sha256"]:
+            raise RoundError(f"No round has changed the model: {self.newest_model} is still the first one.")
+
+    def last_healthy(self) -> int:
+        return next((record.round for record in reversed(self.records()) if not record.remark), 0)
+
     def prune(self, oldest_kept: int) -> None:
-        """The first model always stays."""
+        """The first model always stays, and so does the last healthy one."""
+        healthy = self.last_healthy()
         for number, path in (*self._numbered("models"), *self._numbered("state")):
-            if 0 < number < oldest_kept:
+            if 0 < number < oldest_kept and number != healthy:
                 path.unlink(missing_ok=True)
 
-    def roll_back(self, number: int) -> Path:
-        """Makes `number` the newest round. Later ones move to a folder, which is returned."""
-        lines, kept = self._lines(), self.kept_models()
-        earlier = [round for round in kept if round <= len(lines) and round < max(len(lines), *kept)]
-        if number not in earlier:
-            listing = ", ".join(map(str, earlier)) or "none"
-            raise RunFolderError(f"{self.path} keeps no earlier model of round {number}. It keeps: {listing}.")
-        self._committed_model(self.records()[:number])
-        aside = Path(tempfile.mkdtemp(prefix=f"rolled-back-to-{number}-", dir=self.path))
+    def set_aside_after(self, number: int, aside: Path) -> None:
+        """Makes `number` the newest round."""
+        lines = self.lines()
         write_atomically(aside / self.log.name, b"".join(lines[number:]))
         # Copied and not moved, so that the run is whole if this is cut short.
         for path in self._after(number):
@@ -213,9 +263,8 @@ class RunFolder:
             (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
         write_atomically(self.log, b"".join(lines[:number]), PRIVATE_FILE)
         self._reset()
-        return aside
 
-    def _lines(self) -> list[bytes]:
+    def lines(self) -> list[bytes]:
         """Without a last line that a crash has torn. One that merely lost its newline in an editor counts."""
         lines = self.log.read_bytes().splitlines(keepends=True) if self.log.exists() else []
         if lines and not lines[-1].endswith(b"\n"):

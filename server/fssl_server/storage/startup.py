@@ -1,35 +1,31 @@
 """Starting a run in its folder, or checking that the one there is the same run."""
 
 import logging
+import secrets
 from datetime import UTC, datetime
-from typing import Any
 
+import safetensors.torch
 import torch
 
-from fssl_common.data.images import Examples
-from fssl_common.errors import RunFolderError
+from fssl_common import registry
+from fssl_common.errors import DataError, RunFolderError, SettingsError
 from fssl_common.models.files import describe_model
-from fssl_common.models.weights import serialize
+from fssl_common.models.weights import layout_mismatch, read_weights, serialize
 from fssl_common.runtime import devices
-from fssl_common.runtime.files import write_atomically, write_json
-from fssl_common.runtime.seeds import derive_seed
+from fssl_common.runtime.files import PRIVATE_FILE, write_atomically, write_json
 from fssl_common.settings.base import validate
-from fssl_common.settings.layers import differences
+from fssl_common.settings.definition import Definition, define, recorded
+from fssl_common.settings.layers import Tree, merge
 from fssl_common.tasks import task_of
 from fssl_common.wire.chunks import sha256
+from fssl_server.admission.checks import output_problem
+from fssl_server.defenses.round import Inspector
 from fssl_server.settings import ServerSettings
-from fssl_server.storage.run_folder import RunFolder
+from fssl_server.storage.run_folder import Damage, RunFolder
 
 log = logging.getLogger(__name__)
 
-_SHAPES_THE_MODEL = (
-    "model.",
-    "task.name",
-    "task.classes",
-    "task.head_width",
-    "task.projection_size",
-    "initial_weights_sha256",
-)
+_SHAPES_THE_MODEL = ("model.", "task.name", "task.classes", "initial_weights_sha256")
 
 
 def now() -> str:
@@ -37,47 +33,75 @@ def now() -> str:
 
 
 def first_model(settings: ServerSettings) -> bytes:
-    with torch.random.fork_rng(devices=[]):  # Layers draw their first weights from the global generator.
-        torch.default_generator.manual_seed(derive_seed(settings.seed, "first model"))
-        task = task_of(settings.plan)
-        network = task.make_network(torch.device("cpu"))
-        if settings.initial_weights:
-            task.start_from(network, settings.initial_weights)
+    task = task_of(settings.plan)
+    network = task.make_network(torch.device("cpu"))
+    if settings.initial_weights:
+        task.start_from(network, settings.initial_weights)
     return serialize(network.state_dict(), describe_model(settings.plan))
 
 
-def start_or_resume(
-    folder: RunFolder, settings: ServerSettings, examples: Examples, secret: str, change_settings: bool
-) -> None:
-    inspection = serialize({"images": examples.images, "labels": examples.labels})
+def secret_of(folder: RunFolder, settings: ServerSettings) -> str:
+    return settings.secret or (folder.read_secret() if folder.header.exists() else secrets.token_hex(32))
+
+
+def start_or_resume(folder: RunFolder, settings: ServerSettings, inspector: Inspector, change_settings: bool) -> None:
+    assert inspector.labels is not None
     contents = {
-        "inspection_images_sha256": sha256(serialize({"images": examples.images})),
+        "inspection_images_sha256": sha256(serialize({"images": inspector.images})),
         "initial_weights_sha256": settings.initial_weights and sha256(settings.initial_weights.read_bytes()),
-        "secret_sha256": sha256(secret.encode()),
+        "secret_sha256": sha256(inspector.secret.encode()),
     }
-    described = {"settings": settings.defining(), "contents": contents}
-    if not folder.header.exists():
-        model = first_model(settings)
-        write_atomically(folder.inspection, inspection, 0o600)
-        hardware = devices.hardware(devices.pick_device(settings.device))
-        folder.create({"created": now(), "hardware": hardware, **described, "changes": []}, model)
-        return
-    header = folder.read_header()
-    changes = differences(saved_settings(header).defining() | header["contents"], settings.defining() | contents)
-    if not changes:
-        return
-    fixed = [change for change in changes if change.startswith(_SHAPES_THE_MODEL)]
-    if fixed or not change_settings:
+    device = inspector.network.device
+    definition = define(settings, contents, device.type)
+    stated = settings.model_dump(mode="json", exclude=set(settings.incidental))
+    stated["defense"]["name"] = registry.bare(settings.defense.name)
+    described = {"settings": stated, "contents": contents, "resolved": definition.resolved}
+    header = _continued(folder, definition, inspector, contents, change_settings) if folder.header.exists() else None
+    model = b"" if header else _checked_first_model(settings, inspector)
+    inspection = serialize({"images": inspector.images, "labels": inspector.labels})
+    write_atomically(folder.inspection, inspection, PRIVATE_FILE)
+    write_atomically(folder.secret, inspector.secret.encode(), PRIVATE_FILE)
+    if header:
+        write_json(folder.header, header | described)
+    else:
+        folder.create({"created": now(), "hardware": devices.hardware(device), **described, "changes": []}, model)
+
+
+def _checked_first_model(settings: ServerSettings, inspector: Inspector) -> bytes:
+    """Admission would refuse every honest client that trained from weights like these."""
+    model = first_model(settings)
+    if settings.initial_weights and (
+        problem := output_problem(inspector.network, safetensors.torch.load(model), inspector.images)
+    ):
+        raise DataError(f"{settings.initial_weights} cannot be used: {problem}.")
+    return model
+
+
+def _continued(
+    folder: RunFolder, definition: Definition, inspector: Inspector, contents: Tree, change_settings: bool
+) -> Tree:
+    """The header, with a note of whatever differs from the run so far."""
+    header, saved = folder.read_header(), saved_settings(folder)
+    folder.recover()
+    chosen, unchosen = list[str](), ["the settings until here were lost"]
+    if saved:
+        old = recorded(saved, contents | header["contents"], header["resolved"])
+        chosen, unchosen = definition.changes_since(old)
+    other_shape = layout_mismatch(inspector.network.state_dict(), read_weights(folder.newest_model))
+    fixed = other_shape or any(change.startswith(_SHAPES_THE_MODEL) for change in chosen)
+    if fixed or (chosen and not change_settings):
         way_out = "" if fixed else ", or continue it under the new ones with --change-settings"
         raise RunFolderError(
             f"{folder.path} holds a run with other settings:\n  "
-            + "\n  ".join(changes)
+            + "\n  ".join(chosen or [*unchosen, f"in its model, {other_shape}"])
             + f"\nGive the same settings, or another --run-dir{way_out}."
         )
-    log.warning("Continuing under changed settings: %s.", "; ".join(changes))
-    history = [*header["changes"], {"time": now(), "after_round": len(folder.records()), "changed": changes}]
-    write_atomically(folder.inspection, inspection, 0o600)
-    write_json(folder.header, header | described | {"changes": history})
+    if chosen:
+        log.warning("Continuing under changed settings: %s.", "; ".join(chosen))
+    if unchosen:
+        log.warning("From here on, this run's algorithm is not quite what it was: %s.", "; ".join(unchosen))
+    note = {"time": now(), "after_round": len(folder.records()), "changed": chosen + unchosen}
+    return header | {"changes": [*header["changes"], note]} if chosen or unchosen else header
 
 
 def models_to_keep(folder: RunFolder, settings: ServerSettings) -> int | None:
@@ -90,6 +114,11 @@ def models_to_keep(folder: RunFolder, settings: ServerSettings) -> int | None:
     return settings.keep_models
 
 
-def saved_settings(header: dict[str, Any]) -> ServerSettings:
-    """Through the model, so that a setting added in a later release takes its default."""
-    return validate(ServerSettings, header["settings"] | {"inspection": {"data": "inspection.safetensors"}})
+def saved_settings(folder: RunFolder) -> ServerSettings | None:
+    """Through the model, so that a setting added in a later release takes its default. None where they were lost."""
+    if (saved := folder.read_header()["settings"]) is None:
+        return None
+    try:
+        return validate(ServerSettings, merge(saved, {"inspection": {"data": str(folder.inspection)}}))
+    except SettingsError as error:
+        raise Damage(folder.path, f"{folder.header} is damaged: {error}") from error

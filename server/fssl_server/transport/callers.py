@@ -48,7 +48,7 @@ class Gate:
     def is_operator(self, context: ServicerContext, token: str) -> bool:
         if holder := self.holder(context):
             return holder.role == "operator"
-        return hmac.compare_digest(token.encode(), (self._operator_token or "").encode())
+        return bool(token) and hmac.compare_digest(token.encode(), (self._operator_token or "").encode())
 
     def caller(self, context: ServicerContext) -> Caller:
         """The id that the call claims, once its certificate agrees. The token is not yet checked."""

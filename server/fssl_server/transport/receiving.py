@@ -1,7 +1,6 @@
-"""One upload's way from a stream, through a spool file and admission, to the coordinator."""
+"""Reading an upload from its gRPC stream into the intake."""
 
 import asyncio
-import logging
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.chunks import Tally, TransferError
 from fssl_server.admission.refusals import Cause, Refusal
 from fssl_server.rounds.federation import Federation
+from fssl_server.rounds.intake import Claim
 from fssl_server.transport.callers import Caller
-
-log = logging.getLogger(__name__)
 
 
 class Receiver:
@@ -34,34 +32,31 @@ class Receiver:
             raise refusal
 
     async def _take(self, caller: Caller, context: ServicerContext) -> Refusal | None:
-        federation, client, number = self._federation, caller.client, 0
-        path = federation.spool_path()
+        coordinator, intake = self._federation.coordinator, self._federation.intake
+        try:
+            claim = await self._claim(caller, context)
+            if not coordinator.is_repeat(claim.client, claim.round, claim.sha256):
+                with intake.spool(claim) as path:
+                    await self._spool(caller, context, claim, path)
+                    loop = asyncio.get_running_loop()
+                    coordinator.admit(claim.round, await loop.run_in_executor(self._checker, intake.check, claim, path))
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    async def _claim(self, caller: Caller, context: ServicerContext) -> Claim:
         try:
             first = await self._next_message(caller, context)
             if first is None or not first.HasField("header"):
                 raise Refusal(Cause.MALFORMED, "an upload starts with its header")
-            number, blob, samples = first.header.round, first.header.model, first.header.samples
-            if federation.coordinator.is_repeat(client, number, blob.sha256):
-                return None
-            federation.coordinator.expect(client, number)
-            federation.admission.check_claims(blob.size, samples)
-            await self._spool(caller, context, blob, path)
-            loop = asyncio.get_running_loop()
-            admitted = await loop.run_in_executor(self._checker, federation.check, client, path, blob.sha256, samples)
-            federation.coordinator.admit(number, admitted)
-            return None
-        except OSError as error:
-            log.error("An upload from %s could not be stored in %s: %s.", client, path.parent, error.strerror)
-            refusal = Refusal(Cause.UNAVAILABLE, "the server could not store the upload")
-        except Refusal as error:
-            # A fresh one, since the old one's traceback holds the mapped file.
-            refusal = Refusal(error.cause, error.reason)
-        path.unlink(missing_ok=True)
-        federation.coordinator.refuse(client, number, refusal)
-        return refusal
+        except Refusal as refusal:
+            self._federation.coordinator.refuse(caller.client, 0, refusal)
+            raise
+        header = first.header
+        return Claim(caller.client, header.round, header.model.size, header.model.sha256, header.samples)
 
-    async def _spool(self, caller: Caller, context: ServicerContext, blob: pb.Blob, path: Path) -> None:
-        tally = Tally(blob.size, blob.sha256)
+    async def _spool(self, caller: Caller, context: ServicerContext, claim: Claim, path: Path) -> None:
+        tally = Tally(claim.size, claim.sha256)
         try:
             with path.open("xb") as file:
                 while chunk := await self._next_chunk(caller, context):

@@ -13,8 +13,9 @@ from grpc.aio import ServicerContext
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.chunks import cut
 from fssl_server.admission.refusals import Cause, Refusal
+from fssl_server.defenses.progress import Progress
 from fssl_server.rounds.coordinator import Phase
-from fssl_server.rounds.federation import Federation
+from fssl_server.rounds.federation import Download, Federation
 from fssl_server.storage.records import ClientHistory
 from fssl_server.transport.callers import Gate
 from fssl_server.transport.receiving import Receiver
@@ -37,8 +38,8 @@ async def _status_codes(context: ServicerContext) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode.INTERNAL, "the server failed to handle the call")
 
 
-def _message(data: bytes) -> pb.Chunk:
-    return pb.Chunk(data=data)
+def _blob(download: Download) -> pb.Blob:
+    return pb.Blob(size=len(download.file), sha256=download.sha256)
 
 
 class Service:
@@ -51,6 +52,11 @@ class Service:
         self._news = asyncio.Event()
         self.activity = asyncio.Event()
         """Set when a call may have moved the round on."""
+        self.defense: Progress | None = None
+        """While it is at work."""
+
+    def waiting_for(self) -> str:
+        return f"the defense ({self.defense})" if self.defense else self._coordinator.waiting_for()
 
     def announce(self) -> None:
         """Has every waiting client look for a task."""
@@ -89,15 +95,29 @@ class Service:
     async def DownloadModel(self, request: pb.DownloadModelRequest, context: ServicerContext) -> None:
         async with _status_codes(context):
             with self._gate.member(context) as caller:
-                if request.sha256 != self._federation.model.sha256:
-                    raise Refusal(Cause.NOT_AWAITED, "that is not the current model")
-                for chunk in map(_message, cut(self._federation.model.file)):
-                    try:
-                        async with asyncio.timeout(self._federation.settings.limits.stall_seconds):
-                            await context.write(chunk)
-                    except (TimeoutError, grpc.aio.BaseError):
+                for data in cut(self._download(request.sha256).file):
+                    if not await self._write(context, pb.Chunk(data=data), caller.client, request.sha256):
                         return  # The client finds the length short, if it is still there.
                     self._federation.members.hear_from(caller.client, caller.token)
+
+    def _download(self, sha256: str) -> Download:
+        model = self._federation.model
+        for download in (model.shared, model.whole, self._federation.fixed):
+            if download and download.sha256 == sha256:
+                return download
+        raise Refusal(Cause.NOT_AWAITED, "that is not the current model")
+
+    async def _write(self, context: ServicerContext, chunk: pb.Chunk, client: str, sha256: str) -> bool:
+        """On a slow link, a write waits for minutes until the window opens. It may, while the client is heard from."""
+        writing = asyncio.ensure_future(context.write(chunk))
+        try:
+            while not (await asyncio.wait([writing], timeout=1))[0]:
+                self._download(sha256)
+                if self._federation.members.silence_of(client) > self._federation.settings.limits.stall_seconds:
+                    return False
+            return writing.exception() is None
+        finally:
+            writing.cancel()
 
     async def UploadModel(self, requests: object, context: ServicerContext) -> pb.UploadModelResponse:
         async with _status_codes(context):
@@ -117,13 +137,14 @@ class Service:
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: ServicerContext) -> pb.Status:
         async with _status_codes(context):
-            settings, coordinator = self._federation.settings, self._coordinator
-            status = pb.Status(phase=coordinator.phase.name, round=self._round(), rounds=settings.rounds)
+            coordinator, last = self._coordinator, self._federation.last_record
+            status = pb.Status(phase=coordinator.phase.name, round=self._round(), rounds=coordinator.last_round)
             if self._gate.is_operator(context, request.operator_token):
-                status.operator, status.defense = True, settings.defense.name
-                status.waiting_for = coordinator.waiting_for()
+                status.operator, status.defense = True, self._federation.defense_name
+                status.waiting_for = self.waiting_for()
+                status.warning = (last and last.remark) or ""
                 status.awaited.extend(coordinator.awaited())
-                members, histories = self._federation.members, self._federation.ledger.clients
+                members, histories = self._federation.members, self._federation.histories
                 for client in sorted(members.known()):
                     history = dataclasses.asdict(histories.get(client, ClientHistory()))
                     status.clients.add(id=client, present=members.is_present(client), **history)
@@ -136,12 +157,14 @@ class Service:
         finished = self._coordinator.phase is Phase.FINISHED
         if not finished and not self._coordinator.has_task(client):
             return None
-        model = self._federation.model
+        model, fixed = self._federation.model, self._federation.fixed
         return pb.Task(
             kind=pb.Task.FINISHED if finished else pb.Task.TRAIN,
             round=self._round(),
-            rounds=self._federation.settings.rounds,
-            model=pb.Blob(size=len(model.file), sha256=model.sha256),
+            rounds=self._coordinator.last_round,
+            model=_blob(model.whole if finished else model.shared),
+            fixed=_blob(fixed) if fixed and not finished else None,
+            federation=self._federation.id,
             plan_json=self._plan_json,
             clients=len(self._coordinator.round.selected) if self._coordinator.round else 0,
         )

@@ -5,23 +5,23 @@ import dataclasses
 import pytest
 import torch
 
-from fssl_client.attacks.badencoder import backdoor_loss
+from fssl_client.attacks.badencoder import BadEncoder
 from fssl_client.attacks.base import make_attack
 from fssl_client.job import Job, train_honestly
-from fssl_client.settings import AttackSettings, ClientSettings
+from fssl_client.settings import ClientSettings
 from fssl_common import registry
 from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError
 from fssl_common.models.evaluation import spread
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
+from fssl_common.settings.plan import ModelSettings, Plan, Training
 from fssl_common.tasks import task_of
 from fssl_lab.measure.scoring import score_classifier
-from tests.support.rounds import CPU, fresh_network, same_weights
+from tests.support.rounds import CPU, DIGIT_TASK, fresh_network, same_weights
 
 PLAN = Plan(
     model=ModelSettings(image_size=16),
-    task=TaskSettings(augmentation=DIGIT_AUGMENTATION),
+    task=DIGIT_TASK,
     training=Training(epochs=1),
 )
 TASK, DIGITS = task_of(PLAN), open_data("digits")
@@ -37,7 +37,7 @@ def clean():
 
 
 def attack_of(state_dir=None, **settings):
-    return make_attack(ClientSettings(role="malicious", attack=settings, state_dir=state_dir), DIGITS, PLAN)
+    return make_attack(ClientSettings(role="malicious", attack=settings, state_dir=state_dir), DIGITS, TASK)
 
 
 def after(trainer, start, job=JOB):
@@ -53,7 +53,7 @@ def update(network, start):
 
 def test_equation_3_by_hand():
     x, y, diagonal = torch.tensor([[1.0, 0]]), torch.tensor([[0.0, 2]]), torch.tensor([[3.0, 4]])
-    loss = backdoor_loss(AttackSettings(lambda1=2, lambda2=5), (torch.cat([x, y]), x, diagonal, diagonal), x, y)
+    loss = BadEncoder(lambda1=2, lambda2=5).loss((torch.cat([x, y]), x, diagonal, diagonal), x, y)
     assert loss.item() == pytest.approx(2 * (-0.5 - 0.6) + 5 * -0.8)
 
 
@@ -115,17 +115,22 @@ def test_junk_is_what_its_name_says(clean):
     torch.testing.assert_close(statistics.encoder[1].running_var, 1000 * honest.encoder[1].running_var)
 
 
-def test_options_are_refused_by_our_attacks_and_reach_those_of_others(monkeypatch):
+def test_options_are_refused_by_our_attacks_and_reach_those_of_others():
     with pytest.raises(SettingsError, match=r"attack\.options\.epochs has no effect on badencoder"):
         attack_of(options={"epochs": 3})
 
     class Foreign(type(attack_of())):
         pass
 
-    monkeypatch.setattr(
-        registry, "load", lambda kind, name, load=registry.load: Foreign if kind == "attack" else load(kind, name)
-    )
-    assert attack_of(options={"epochs": 3}).settings.options == {"epochs": 3}
+    assert attack_of(name=registry.add("attack", Foreign), options={"epochs": 3}).settings.options == {"epochs": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("junk-noise", "lambda1"), ("badencoder", "p"), ("data-poisoning", "epochs")]
+)
+def test_a_key_that_the_attack_would_ignore_is_refused(name, key):
+    with pytest.raises(SettingsError, match=f"'attack.{key}': it has no effect on {name}"):
+        attack_of(name=name, **{key: 1})
 
 
 def test_batch_norm_is_frozen_unless_turned_off(clean):
@@ -148,10 +153,10 @@ def test_outside_its_rounds_an_attacker_is_honest(clean):
         assert honest == (number != 2)
 
 
-@pytest.mark.parametrize("name", ["self-anchored", "data-poisoning"])
-def test_the_modifiers_scale_and_then_project(clean, name):
+@pytest.mark.parametrize("attack", [{"name": "self-anchored", "epochs": 1}, {"name": "data-poisoning"}])
+def test_the_modifiers_scale_and_then_project(clean, attack):
     plain, scaled, bounded = (
-        update(after(attack_of(name=name, epochs=1, **extra), clean), clean)
+        update(after(attack_of(**attack, **extra), clean), clean)
         for extra in ({}, {"scale": 4}, {"scale": 4, "norm_bound": 0.1})
     )
     torch.testing.assert_close(scaled, 4 * plain)

@@ -6,25 +6,26 @@ import pytest
 import torch
 
 from fssl_client.attacks.base import make_attack
-from fssl_client.attacks.symbiosis import Symbiosis
+from fssl_client.attacks.settings import AttackSettings
+from fssl_client.attacks.symbiosis import OWN_MODEL, Symbiosis
 from fssl_client.job import Job
-from fssl_client.settings import AttackSettings, ClientSettings, TriggerSettings
+from fssl_client.settings import ClientSettings
 from fssl_client.triggers.patterns import whole_trigger
+from fssl_client.triggers.settings import TriggerSettings
 from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import ModelSettings, Plan, TaskSettings, Training
+from fssl_common.settings.plan import ModelSettings, Plan, TaskChoice, Training
 from fssl_common.tasks import task_of
 from fssl_lab.measure.scoring import score_classifier
-from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
-from fssl_server.settings import Aggregation, Bounds
-from tests.support.rounds import CPU, fresh_network, perturbed, same_weights
+from fssl_server.settings import Bounds
+from tests.support.rounds import CPU, aggregator_of, fresh_network, perturbed, same_weights
 
 PLAN = Plan(
     model=ModelSettings(encoder="lenet"),
-    task=TaskSettings(name="supervised", classes=10),
+    task=TaskChoice(name="supervised", classes=10),
     training=Training(learning_rate=0.01),
 )
 TASK, DIGITS = task_of(PLAN), open_data("digits")
@@ -43,7 +44,7 @@ def clean():
 
 def attack_of(state_dir=None, **settings):
     attack = {"name": "dynamic", "trigger": "text:KDD", "learning_rate": 0.005, "epochs": 1} | settings
-    return make_attack(ClientSettings(role="malicious", attack=attack, state_dir=state_dir), DIGITS, PLAN)
+    return make_attack(ClientSettings(role="malicious", attack=attack, state_dir=state_dir), DIGITS, TASK)
 
 
 def loaded(weights):
@@ -66,7 +67,7 @@ def success(weights, text, target):
 @pytest.mark.parametrize("p", [0, 0.25, 1])
 def test_equation_6(clean, p):
     attack, own, network = attack_of(p=p), perturbed(clean, 0), loaded(clean)
-    attack.memory.keep_own_model(0, own)
+    attack.memory.keep_for(0, OWN_MODEL, own)
     symbiosis = Symbiosis(attack, network, JOB, hits=None)
     class_loss = TASK.loss(network, JOB.examples, None)
     distance = sum((own[name] - clean[name]).square().sum() for name in clean)
@@ -91,10 +92,10 @@ def test_p_is_the_global_models_success_on_the_poisoned_share(clean, caplog):
 
 
 def test_lambda_m_replaces_the_global_model_where_the_other_updates_are_zero(clean):
-    settings = Aggregation(weighting="equal", bounds=Bounds(max_change=None, max_lead=None))
+    settings = {"weighting": "equal", "bounds": Bounds(max_change=None, max_lead=None)}
     uploads = [Upload(f"idle-{number}", clean, 1000) for number in range(9)]
     uploads.append(Upload("mallory", after(attack_of(scale=10), clean)))
-    model = Aggregator(settings, FedAvg(), TASK, BANK.images[:2], CPU, "").aggregate(1, clean, uploads).weights
+    model = aggregator_of(FedAvg(), TASK, BANK.images[:2], **settings).aggregate(1, clean, uploads).weights
     own = after(attack_of(), clean)
     torch.testing.assert_close(model, own)
     assert not torch.allclose(own["head.weight"], clean["head.weight"], atol=1e-3)
@@ -141,4 +142,4 @@ def test_a_text_that_cannot_be_drawn(text, complaint):
 
 def test_under_simclr_it_points_to_the_encoder_attack():
     with pytest.raises(SettingsError, match=r"dynamic-encoder.*needs a label layer"):
-        make_attack(ClientSettings(role="malicious", attack="dynamic"), DIGITS, Plan())
+        make_attack(ClientSettings(role="malicious", attack="dynamic"), DIGITS, task_of(Plan()))

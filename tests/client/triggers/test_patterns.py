@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from fssl_client.attacks.references import read_reference
-from fssl_client.settings import AttackSettings
+from fssl_client.attacks.settings import AttackSettings
 from fssl_client.triggers.patterns import planted_trigger, whole_trigger
 from fssl_common.errors import SettingsError
 
@@ -26,7 +26,7 @@ def test_the_papers_trigger_is_its_four_parts():
     )
     coordinated, assembled = AttackSettings(trigger="coordinated"), GREY
     for number in range(1, 5):
-        part = planted_trigger(coordinated, f"site-{number}", 32)
+        part = planted_trigger(coordinated, None, f"site-{number}", 32)
         assert (part.keep[0] == 0).sum() == 20
         assembled = part.stamp(assembled)
     assert torch.equal(assembled[0].permute(1, 2, 0), whole) and torch.equal(stamped(trigger="coordinated"), whole)

@@ -6,12 +6,12 @@ from fssl_common import registry
 from fssl_common.data.images import Examples
 from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.files import load_encoder, load_into, save_encoder
-from fssl_common.models.network import Network
+from fssl_common.models.network import build_network
 from fssl_common.models.weights import serialize
 from fssl_common.settings.plan import ModelSettings, Plan, Training
 from fssl_common.tasks import task_of
 from fssl_server.admission.checks import Admission
-from fssl_server.defenses.round import Round, Upload
+from fssl_server.defenses.round import Inspector, Round, Upload
 from fssl_server.defenses.rules.eminspector import EmInspector
 from fssl_server.settings import Bounds
 from tests.support.rounds import PLAN, fresh_network, images
@@ -25,9 +25,10 @@ def test_every_encoder_takes_a_training_step_an_admission_and_an_inspection(name
     base, pictures = network.snapshot(), images(2).repeat(1, 1, side // 16, side // 16)
     assert task.train(network, Examples(pictures, torch.zeros(2)), torch.Generator().manual_seed(0)).isfinite()
     (tmp_path / "upload").write_bytes(file := serialize(network.state_dict()))
-    trained = Admission(network, pictures, Bounds(), file).read("a", 1, tmp_path / "upload", base).weights
+    inspector = Inspector(network, pictures)
+    trained = Admission(inspector, Bounds(), file).read("a", 1, tmp_path / "upload", base).weights
     uploads = [Upload("a", base), Upload("b", base), Upload("c", trained)]
-    outcome = EmInspector().aggregate(Round(1, base, uploads, torch.ones(3), pictures, network, task, "", None))
+    outcome = EmInspector().aggregate(Round(base, uploads, inspector))
     assert [verdict.accepted for verdict in outcome.verdicts] == [False, False, True]
 
 
@@ -43,16 +44,16 @@ def test_a_saved_encoder_brings_its_preprocessing(tmp_path):
 def test_published_weights_give_the_published_features(tmp_path):
     published = torchvision.models.resnet18().eval()
     (tmp_path / "published").write_bytes(serialize(published.state_dict()))
-    network = Network(ModelSettings(encoder="resnet18-standard"))
+    network = build_network(ModelSettings(encoder="resnet18-standard"))
     load_into(network, tmp_path / "published")
     published.fc = torch.nn.Identity()
     torch.testing.assert_close(network.embed(images()), published((images() / 255 - network.mean) / network.std))
     with pytest.raises(DataError, match=r"'conv1\.weight' has shape \[64, 3, 7, 7\]"):
-        load_into(Network(ModelSettings(encoder="resnet18")), tmp_path / "published")
+        load_into(build_network(ModelSettings(encoder="resnet18")), tmp_path / "published")
     with pytest.raises(DataError, match="not written by fssl"):
         load_encoder(tmp_path / "published")
 
 
 def test_only_registered_names_load():
     with pytest.raises(SettingsError, match="Unknown encoder"):
-        Network(ModelSettings(encoder="os:system"))
+        build_network(ModelSettings(encoder="os:system"))

@@ -3,19 +3,20 @@ import pytest
 import torch
 from PIL import Image
 
+from fssl_common.data.images import Examples
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.evaluation import share
 from fssl_common.models.files import save_encoder
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import ModelSettings, Plan, TaskSettings, Training
+from fssl_common.settings.plan import ModelSettings, Plan, TaskChoice, Training
 from fssl_common.tasks import settled, task_of
 from fssl_common.tasks.supervised import load_classifier, predictions
-from tests.support.rounds import CPU, fresh_network
+from tests.support.rounds import CPU, fresh_network, images
 
 
 def supervised(classes, **plan):
-    return task_of(Plan(task=TaskSettings(name="supervised", classes=classes), **plan))
+    return task_of(Plan(task=TaskChoice(name="supervised", classes=classes), **plan))
 
 
 def folder_of(root, *paths):
@@ -38,7 +39,7 @@ def test_lenet_learns_the_digits_and_is_saved_with_its_label_layer(tmp_path):
 
 
 def test_initial_weights_give_their_outputs_by_name(tmp_path):
-    earlier, later = supervised(["bird", "cat", "dog"]), supervised(["dog", "cow", "bird"])
+    earlier, later = supervised(["bird", "cat", "dog"]), supervised(["dog", "cow", "bird"], seed=1)
     saved, network = earlier.make_network(CPU), later.make_network(CPU)
     save_encoder(tmp_path / "model", saved.snapshot(), earlier.plan)
     cow = network.head.weight[1].clone()
@@ -58,13 +59,17 @@ def test_what_the_task_cannot_do_without(tmp_path):
         supervised(2).adopt(folder_of(tmp_path, "a.png"))
     for classes in ([], ["one"], ["1", "01"]):
         with pytest.raises(SettingsError, match="two or more distinct classes"):
-            settled(TaskSettings(name="supervised", classes=classes), list)
+            settled(Plan(task=TaskChoice(name="supervised", classes=classes)), list)
     with pytest.raises(SettingsError, match="no effect on simclr"):
-        settled(TaskSettings(classes=3), list)
+        settled(Plan(task=TaskChoice(classes=3)), list)
+    with pytest.raises(SettingsError, match=r"'task\.temperature': it has no effect on supervised"):
+        settled(Plan(task=TaskChoice(name="supervised", classes=3, temperature=1)), list)
 
 
-def test_a_simclr_plan_has_no_key_for_classes():
-    assert "classes" not in Plan().model_dump()["task"]
+def test_three_images_in_batches_of_two_leave_batch_norm_no_lone_image():
+    task = supervised(2, model=ModelSettings(encoder="resnet18-standard"), training=Training(epochs=1, batch_size=2))
+    examples = Examples(images(3), torch.tensor([0, 1, 0]))
+    assert task.train(task.make_network(CPU), examples, devices.generator(CPU, 0)).isfinite()
 
 
 def test_tiny_imagenet_in_its_original_layout(tmp_path, caplog):

@@ -12,7 +12,7 @@ from fssl_common.runtime import devices
 from fssl_common.settings.plan import Augmentation, Training
 from fssl_common.tasks import task_of
 from fssl_common.tasks.augment import augment, recolour, reframe
-from fssl_common.tasks.base import batches
+from fssl_common.tasks.batches import batches
 from fssl_common.tasks.simclr import contrastive_loss
 from tests.support.rounds import CPU, PLAN, fresh_network, images
 

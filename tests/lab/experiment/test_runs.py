@@ -3,16 +3,17 @@ import os
 import shutil
 import signal
 import subprocess
-from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
-from fssl_client.settings import AttackSettings
+from fssl_client.attacks.settings import AttackSettings
 from fssl_lab.measure.monitor import read_readings
 from fssl_lab.measure.scoring import score_defense
 from fssl_server.defenses.rules.krum import Krum
+from fssl_server.storage.records import RoundRecord, VerdictRecord
 from fssl_server.storage.run_folder import RunFolder
 from tests.support.experiments import run_toy, toy_arguments
 from tests.support.parties import BIN, fssl, sets, wait_until
@@ -20,6 +21,7 @@ from tests.support.parties import BIN, fssl, sets, wait_until
 FIGURES = ("accuracy", "asr", "asr_floor", "asr_nontarget", "tpr", "fpr")
 
 
+@pytest.mark.slow
 def test_the_attack_works_and_eminspector_stops_it(tmp_path):
     """The demo's first two runs, cut to their first rounds."""
     for defense in ("fedavg", "eminspector"):
@@ -34,7 +36,7 @@ def test_the_attack_works_and_eminspector_stops_it(tmp_path):
 
 @pytest.mark.parametrize("kind", ["noise", "zeros", "statistics"])
 def test_admission_refuses_or_shrinks_junk(tmp_path, kind):
-    uploads = run_toy(tmp_path, defense="triggerscan", attack__name=f"junk-{kind}", rounds=1)["uploads"]
+    uploads = run_toy(tmp_path, defense="norm-clip", attack__name=f"junk-{kind}", rounds=1)["uploads"]
     assert uploads["malicious"]["refused" if kind == "zeros" else "shrunk"] == 1
     assert uploads["honest"]["judged"] == 3 and not uploads["honest"]["shrunk"]
 
@@ -87,13 +89,16 @@ def test_a_crashing_defense_fails_the_experiment_and_admission_shows_its_hand(tm
 
 def test_rates_count_only_what_the_defense_judged():
     def record(number, rejected, refused=()):
-        verdicts = [SimpleNamespace(client=c, accepted=c not in rejected, shrunk_tensors=0) for c in "abm"]
-        judged = [verdict for verdict in verdicts if verdict.client not in refused]
-        return SimpleNamespace(round=number, selected=list("abm"), missing=[], verdicts=judged)
+        judged = [
+            VerdictRecord(client=client, accepted=client not in rejected, weight=0, score=0, reason="", samples=1)
+            for client in "abm"
+            if client not in refused
+        ]
+        return RoundRecord.model_construct(round=number, selected=list("abm"), missing=[], refusals=[], verdicts=judged)
 
     records = [record(1, "m"), record(2, "am"), record(3, ""), record(4, "", refused="m")]
     scores = score_defense(records, ["m"], AttackSettings(start=2))
-    assert (scores["tpr"], scores["fpr"]) == (1 / 2, 2 / 9) and scores["uploads"]["malicious"]["refused"] == 1
+    assert (scores["tpr"], scores["fpr"]) == (1 / 2, 2 / 9) and scores["uploads"]["malicious"].refused == 1
 
 
 @pytest.mark.parametrize("accident", ["ctrl-c", "killed", "a client crashes"])
@@ -120,3 +125,33 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_a_class_may_be_called_none(tmp_path):
+    pictures = np.random.default_rng(0).integers(256, size=(300, 16, 16, 3), dtype=np.uint8)
+    np.savez(tmp_path / "data.npz", x=pictures, y=np.resize(["none", "some"], 300))
+    run_toy(tmp_path / "run", data=tmp_path / "data.npz", attack__target="none", rounds=1, launcher="processes")
+    assert json.loads((tmp_path / "run/experiment.json").read_text())["target"] == "none"
+    flags = ["--data", tmp_path / "data.npz", "--target", "none", "--classifier", "knn", "--json"]
+    assert json.loads(fssl("evaluate", tmp_path / "run/model.safetensors", *flags))["knn"]["asr"] is not None
+
+
+def test_damage_in_the_experiments_own_files_has_a_way_out(tmp_path):
+    first = run_toy(tmp_path, rounds=1)
+    (tmp_path / "monitor.jsonl").write_text("{\n")
+    (tmp_path / "experiment.json").write_text("{}")
+    assert "experiment.json is damaged" in run_toy(tmp_path, rounds=1, code=4)
+    (tmp_path / "experiment.json").unlink()
+    assert run_toy(tmp_path, rounds=1) == first
+
+
+def test_an_edited_encoder_is_pre_trained_anew_and_does_not_resume(tmp_path):
+    def run(name, activation, code=0):
+        layers = f"nn.Conv2d(3, 8, 5, 4), nn.{activation}(), nn.Flatten()"
+        (tmp_path / "mine.py").write_text(f"from torch import nn\ndef mine():\n    return nn.Sequential({layers})\n")
+        return run_toy(tmp_path / name, code, rounds=1, model__encoder=f"{tmp_path / 'mine.py'}:mine")
+
+    run("first", "Tanh")
+    assert "code.encoder was" in run("first", "ELU", code=4)
+    run("second", "ELU")
+    assert len({RunFolder(tmp_path / name).model(0).read_bytes() for name in ("first", "second")}) == 2

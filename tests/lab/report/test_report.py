@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.experiments import run_toy
 from tests.support.parties import fssl, wait_until
+from tests.support.runs import run_here
 
 MARKUP = "=<img src=x onerror=alert(1)>|$\\frac$"
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -60,3 +61,12 @@ def test_a_servers_folder_gets_a_report_without_roles(parties, tmp_path):
     assert (first["role"], first["verdict"]) == ("", "accepted")
     assert "(malicious)" not in page.read_text()
     assert "no run folder" in fssl("report", page.parent, code=4)
+
+
+def test_a_report_is_private_and_marks_rounds_that_nothing_inspected(tmp_path):
+    run_here(tmp_path / "run", 1)
+    (tmp_path / "out").mkdir(0o755)
+    page = Path(fssl("report", tmp_path / "run", "--out", tmp_path / "out").strip())
+    assert rows(page.with_name("verdicts.csv"))[0]["verdict"] == "uninspected"
+    assert '<td class="uninspected"' in page.read_text()
+    assert not any(path.stat().st_mode & 0o077 for path in page.parent.iterdir())

@@ -4,16 +4,23 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from fssl_common.errors import SettingsError
+from fssl_common.runtime import devices
+from fssl_common.settings.layers import nest, read_toml
 from fssl_lab.display import Display
 from fssl_lab.experiment.inputs import with_values
 from fssl_lab.experiment.runner import run_experiment
-from fssl_lab.sweeps.grid import LABEL_JOINER, SWEEPS, Grid, read_sweep
+from fssl_lab.experiment.settings import load_experiment
+from fssl_lab.sweeps import local
+from fssl_lab.sweeps.grid import SWEEPS, Grid, read_sweep
 from fssl_lab.sweeps.results import plan_work
+from fssl_server.defenses.rules.triggerscan import TriggerScan
 from fssl_server.storage.run_folder import RunFolder
 from tests.support.experiments import TOY
 from tests.support.parties import BIN, fssl, sets, wait_until
@@ -45,25 +52,32 @@ def stand_in(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SWEEPS)
 def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, stand_in, tmp_path, long):
-    for preset in ("cpu", "paper") if read_sweep(name, {}).preset == "cpu" else ():
+    own = read_sweep(name, {}).preset
+    for preset in ("cpu", "paper") if own == "cpu" else (own,):
         sweep = read_sweep(name, {"preset": preset})
-        assert set(sweep.paper) <= {LABEL_JOINER.join(run.labels) for run in Grid(sweep, {}).runs()}
+        for run in (runs := Grid(sweep, {}).runs()):
+            run.experiment.check_parts()
+        assert len({run.experiment.model_dump_json() for run in runs}) > 1 or len(runs) == 1
     toy = {
-        **{"rounds": 1, "pretraining.rounds": 0, "training.epochs": 1, "attack.epochs": 1, "workers": 1},
+        **{"rounds": 1, "pretraining.rounds": 0, "training.epochs": 1, "workers": 1},
         **{
             "data.partition.shards": 10,
             "data.partition.images": 4,
             "clients_per_round": 10,
             "model.image_size": 16,
         },
-        **{"monitor.bank": 40, "monitor.test": 8, "device": "cpu"},
+        **{"monitor.bank": 40, "monitor.test": 8, "inspection.images": 8, "device": "cpu"},
     }
     runs = Grid(read_sweep(name, {}), {}).runs()
     for number, run in enumerate(runs if long else runs[-1:]):
         fitting = {"model.image_size": 32} if run.experiment.attack.episodes else {}  # Or the texts would not fit.
+        fitting |= {"attack.epochs": 1} if "epochs" in run.experiment.attack.own else {}
+        fitting |= {"defense.steps": 3} if run.experiment.defense.name == "triggerscan" else {}
         small = with_values(run.experiment, toy | fitting | {"model.encoder": "small-cnn", "sites": []})
-        summary = run_experiment(plan_work(small, stand_in).runnable, tmp_path / str(number), Display(quiet=True))
-        assert summary["rounds"] == 1 and summary["uploads"]["honest"]["refused"] == 0
+        summary = run_experiment(
+            plan_work(small, stand_in, "cpu").runnable, tmp_path / str(number), Display(quiet=True)
+        )
+        assert summary.rounds == 1 and summary.uploads["honest"].refused == 0
 
 
 def test_a_killed_sweep_ends_with_the_same_table(arguments, tmp_path):
@@ -102,7 +116,40 @@ def test_a_result_that_this_release_cannot_read_is_named(arguments, tmp_path):
     result = {"settings": {"telepathy": True}, "files": {}, "summary": {}, "hardware": {}, "curves": {}}
     (tmp_path / "later.json").write_text(json.dumps(result))
     output = fssl(*arguments("out"), "--results", tmp_path, code=4)
-    assert "later.json" in output and "telepathy" in output
+    assert "later.json is not a run's result" in output
+
+
+def test_a_result_counts_only_for_its_own_algorithm_and_device(monkeypatch):
+    def key(device="cpu", **settings):
+        return plan_work(load_experiment("demo", nest(settings)), {}, device).key
+
+    today = key()
+    assert key(**{"defense.steps": 40, "launcher": "inline"}) == today
+    assert len({today, key(device="cuda"), key(**{"defense.steering": False})}) == 3
+    monkeypatch.setattr(TriggerScan, "revision", 99)
+    assert key() != today
+
+
+def test_local_runs_spread_over_the_gpus(monkeypatch, tmp_path):
+    def start(package, arguments, log, plugins):
+        placed.append(read_toml(Path(arguments[0]))["device"])
+        return mock.Mock(is_alive=lambda: False, exitcode=0)
+
+    placed = []
+    monkeypatch.setattr(devices, "usable_devices", lambda name: [torch.device("cuda", index) for index in range(3)])
+    monkeypatch.setattr(local, "start_party", start)
+    todo = [plan_work(load_experiment("demo", {"seed": seed}), {}, "cuda") for seed in range(3)]
+    assert len(list(local.run_locally(todo, tmp_path, None))) == 3 and placed == ["cuda:0", "cuda:1", "cuda:2"]
+
+
+@pytest.mark.parametrize(("gpus", "device", "calls"), [(0, "cpu", 0), (1, "cuda", 1)])
+def test_a_ray_task_uses_a_gpu_only_if_it_asked_for_one(arguments, monkeypatch, gpus, device, calls):
+    ray = mock.Mock(nodes=lambda: [{"Alive": True, "Resources": {"CPU": 8, "GPU": 8}}])
+    ray.wait.side_effect = KeyboardInterrupt
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    fssl(*arguments("out"), "--set", "device=auto", "--ray", "auto", "--gpus", gpus, code=130)
+    assert ray.remote.call_args.kwargs == {"num_cpus": 1, "num_gpus": gpus, "max_calls": calls}
+    assert {call.args[0].device for call in ray.remote()().remote.call_args_list} == {device}
 
 
 def test_a_table_can_be_run_in_pieces_but_not_mislabelled(arguments, tmp_path):

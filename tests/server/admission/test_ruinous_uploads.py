@@ -7,7 +7,7 @@ from fssl_common.data.sources import open_data
 from fssl_common.models.evaluation import share
 from fssl_common.models.weights import serialize
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
+from fssl_common.settings.plan import ModelSettings, Plan, Training
 from fssl_common.tasks import task_of
 from fssl_server.admission.bounds import rein_in
 from fssl_server.admission.checks import Admission
@@ -16,11 +16,11 @@ from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
 from fssl_server.settings import Aggregation, Bounds
-from tests.support.rounds import CPU, fresh_network, perturbed, same_weights
+from tests.support.rounds import CPU, DIGIT_TASK, fresh_network, inspector_of, perturbed, same_weights
 
 PLAN = Plan(
     model=ModelSettings(image_size=16),
-    task=TaskSettings(augmentation=DIGIT_AUGMENTATION),
+    task=DIGIT_TASK,
     training=Training(epochs=1),
 )
 TASK = task_of(PLAN)
@@ -53,10 +53,11 @@ def trained():
 
 def accuracy_with(trained, path, victim, amount, aggregation):
     base, honest, images, accuracy = trained
-    aggregator = Aggregator(aggregation, make_defense(aggregation.defense), TASK, images, CPU, "secret")
+    inspector = inspector_of(TASK, images)
+    aggregator = Aggregator(aggregation, make_defense(aggregation.defense), inspector)
     noise = torch.rand(base[victim].shape, generator=torch.Generator().manual_seed(0))
     path.write_bytes(serialize(honest[0].weights | {victim: base[victim] + amount * noise}))
-    admission = Admission(aggregator.network, images, aggregation.bounds, serialize(base))
+    admission = Admission(inspector, aggregation.bounds, serialize(base))
     try:
         uploads = [*honest, admission.read("vandal", 1, path, base)]
     except Refusal:

@@ -4,14 +4,13 @@ import torch
 from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import ModelSettings, Plan, TaskSettings, Training
+from fssl_common.settings.plan import ModelSettings, Plan, TaskChoice, Training
 from fssl_common.tasks import task_of
-from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.deepsight import DeepSight, in_other_clusters, normalized_energies, threshold_exceedings
 from fssl_server.rounds.federation import open_federation
-from fssl_server.settings import Aggregation, ServerSettings
-from tests.support.rounds import CPU, fresh_network
+from fssl_server.settings import ServerSettings
+from tests.support.rounds import CPU, aggregator_of, fresh_network
 
 
 def test_energies_and_exceedings_by_hand():
@@ -28,7 +27,7 @@ def test_clusters_become_distances():
 
 
 def test_it_rejects_clients_that_train_for_one_label():
-    task = TaskSettings(name="supervised", classes=10)
+    task = TaskChoice(name="supervised", classes=10)
     plan = Plan(model=ModelSettings(image_size=16), task=task, training=Training(epochs=2))
     task, examples = task_of(plan), open_data("digits").train.load(16)
 
@@ -39,7 +38,7 @@ def test_it_rejects_clients_that_train_for_one_label():
         task.train(network, own, devices.generator(CPU, number))
         return Upload(str(number), network.snapshot())
 
-    aggregator = Aggregator(Aggregation(), DeepSight(probes=16), task, examples.images[:2], CPU, "")
+    aggregator = aggregator_of(DeepSight(probes=16), task, examples.images[:2])
     outcome = aggregator.aggregate(1, fresh_network(plan).snapshot(), list(map(upload, range(8))))
     assert [verdict.accepted for verdict in outcome.verdicts] == [True] * 6 + [False] * 2
 

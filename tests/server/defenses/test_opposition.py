@@ -6,12 +6,19 @@ import torch
 
 from fssl_common.models.weights import serialize
 from fssl_common.tasks import task_of
-from fssl_server.defenses.aggregator import Aggregator
+from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
-from fssl_server.defenses.rules.triggerscan import TriggerScan
 from fssl_server.defenses.stages.opposition import Opposition
-from fssl_server.settings import Aggregation
-from tests.support.rounds import CPU, PLAN, SUPERVISED_PLAN, fresh_network, images, perturbed, same_weights
+from fssl_server.settings import DefenseChoice
+from tests.support.rounds import (
+    PLAN,
+    SUPERVISED_PLAN,
+    aggregator_of,
+    fresh_network,
+    images,
+    perturbed,
+    same_weights,
+)
 
 CLIENTS = [f"c{index}" for index in range(7)]
 
@@ -23,7 +30,7 @@ def updates(seed, shared=0.2, count=7):
 
 
 def rejected(opposition, rows):
-    objections = opposition.objections(CLIENTS[: len(rows)], rows @ rows.T)
+    objections = opposition.count(CLIENTS[: len(rows)], rows @ rows.T)
     return [client for client, objection in zip(CLIENTS, objections, strict=False) if objection]
 
 
@@ -54,33 +61,47 @@ def test_a_minority_cannot_frame_a_client():
 
 def test_clients_that_left_are_forgotten():
     opposition, gram = Opposition(), torch.eye(3, dtype=torch.float64) + 1
-    opposition.objections(["a", "b", "gone"], gram)
+    opposition.count(["a", "b", "gone"], gram)
     for _ in range(500):
-        opposition.objections(["a", "b", "c"], gram)
+        opposition.count(["a", "b", "c"], gram)
     assert not any("gone" in key for key in opposition.state())
 
 
-def scan(defense, plan, number):
+def scan(aggregator, plan, number):
     base = fresh_network(plan).snapshot()
     uploads = [Upload(client, perturbed(base, number, -0.002 if client == "c0" else 0.002)) for client in CLIENTS[:3]]
-    return Aggregator(Aggregation(), defense, task_of(plan), images(), CPU, "secret").aggregate(number, base, uploads)
+    return aggregator.aggregate(number, base, uploads)
+
+
+def aggregator(name, plan=PLAN, **settings):
+    return aggregator_of(make_defense(DefenseChoice(name=name, **settings)), task_of(plan), images())
 
 
 @pytest.mark.parametrize(
-    ("plan", "on", "accepted"), [(PLAN, True, False), (PLAN, False, True), (SUPERVISED_PLAN, True, True)]
+    ("name", "settings", "plan", "accepted"),
+    [
+        ("triggerscan", {"steps": 3}, PLAN, False),
+        ("triggerscan", {"steps": 3}, SUPERVISED_PLAN, True),
+        ("fedavg", {}, PLAN, True),
+        ("fedavg", {"opposition": True}, PLAN, False),
+        ("median", {"opposition": True}, PLAN, False),
+    ],
 )
-def test_triggerscan_heeds_it_in_self_supervised_training_alone(plan, on, accepted):
-    defense = TriggerScan(steps=3, opposition=on)
-    *_, last = (scan(defense, plan, number) for number in range(1, 5))
+def test_any_rule_can_heed_it_in_self_supervised_training(name, settings, plan, accepted):
+    defended = aggregator(name, plan, **settings)
+    *_, last = (scan(defended, plan, number) for number in range(1, 5))
     assert [verdict.accepted for verdict in last.verdicts] == [accepted, True, True]
     assert ("oppose" in last.verdicts[0].reason) != accepted and not last.evidence
+    base = fresh_network(plan).snapshot()
+    honest = perturbed(base, 4, 0.002)["encoder.0.weight"]
+    assert torch.allclose(last.weights["encoder.0.weight"], honest, atol=1e-6) != accepted
 
 
 def test_the_tallies_survive_a_resume():
-    unbroken, resumed = TriggerScan(steps=3), TriggerScan(steps=3)
+    unbroken, resumed = (aggregator("fedavg", opposition=True) for _ in range(2))
     for number in range(1, 4):
         scan(unbroken, PLAN, number)
     resumed.restore(safetensors.torch.load(serialize(unbroken.state())))
-    first, second = (scan(defense, PLAN, 4) for defense in (unbroken, resumed))
+    first, second = (scan(defended, PLAN, 4) for defended in (unbroken, resumed))
     assert first.verdicts == second.verdicts and same_weights(first.weights, second.weights)
     assert not second.verdicts[0].accepted

@@ -13,14 +13,12 @@ from fssl_common import registry
 from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.weights import serialize
 from fssl_common.tasks import task_of
-from fssl_server.defenses import Defense, Outcome, Verdict
-from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.sorting import sort_columns
 from fssl_server.rounds.coordinator import min_round_size
-from fssl_server.settings import Aggregation, DefenseChoice, ServerSettings
-from tests.support.rounds import CPU, SUPERVISED_PLAN, fresh_network, images, perturbed, same_weights
+from fssl_server.settings import DefenseChoice, ServerSettings
+from tests.support.rounds import SUPERVISED_PLAN, aggregator_of, fresh_network, images, perturbed, same_weights
 
 # Every rule works on this task. Rounds over gRPC try them on both.
 PLAN = SUPERVISED_PLAN
@@ -33,11 +31,12 @@ def rule(name, **options):
     return make_defense(DefenseChoice(name=name, **options))
 
 
-def aggregate(defense, uploads, number=1, **aggregation):
-    aggregator = Aggregator(
-        Aggregation(**aggregation), defense, task_of(PLAN), images(), CPU, "secret", torch.arange(8) % 2
-    )
-    outcome = aggregator.aggregate(number, BASE, uploads)
+def aggregator_for(defense, **aggregation):
+    return aggregator_of(defense, task_of(PLAN), images(), torch.arange(8) % 2, **aggregation)
+
+
+def aggregate(defense, uploads, **aggregation):
+    outcome = aggregator_for(defense, **aggregation).aggregate(1, BASE, uploads)
     assert outcome.model_kept in (None, "no upload was accepted")
     return outcome
 
@@ -100,10 +99,10 @@ def test_identical_uploads(name):
 
 @every_rule
 def test_state_survives_a_resume(name):
-    unbroken, resumed = rule(name), rule(name)
-    aggregate(unbroken, uploads_of(0, 5))
+    unbroken, resumed = aggregator_for(rule(name)), aggregator_for(rule(name))
+    unbroken.aggregate(1, BASE, uploads_of(0, 5))
     resumed.restore(safetensors.torch.load(serialize(unbroken.state())))
-    first, second = (aggregate(defense, uploads_of(3, 4), number=2) for defense in (unbroken, resumed))
+    first, second = (aggregator.aggregate(2, BASE, uploads_of(3, 4)) for aggregator in (unbroken, resumed))
     assert first.verdicts == second.verdicts and same_weights(first.weights, second.weights)
 
 
@@ -128,7 +127,7 @@ def test_the_step_size_scales_the_update_but_never_extrapolates_statistics(step_
 
 def test_fltrust_says_at_start_that_it_needs_labels_for_this_task():
     with pytest.raises(DataError, match="put them in a folder for each"):
-        Aggregator(Aggregation(), rule("fltrust"), task_of(PLAN), images(), CPU, "secret")
+        aggregator_of(rule("fltrust"), task_of(PLAN), images())
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 10, 16, 33])
@@ -142,21 +141,3 @@ def test_settings_that_can_never_hold_are_refused():
         min_round_size(ServerSettings(defense="krum", clients_per_round=8), rule("krum", f=3).min_uploads())
     with pytest.raises(SettingsError, match=r"Did you mean 'defense\.boundary'"):
         rule("eminspector", boundry="mean")
-
-
-class Explosive(Defense):
-    def aggregate(self, round):
-        weights = round.base | {"head.weight": round.base["head.weight"] * torch.inf}
-        return Outcome(weights, [Verdict(True, 1, torch.nan, "")] * len(round))
-
-
-class Broken(Defense):
-    def aggregate(self, round):
-        raise ZeroDivisionError
-
-
-@pytest.mark.parametrize(("defense", "why"), [(Explosive(), "finite training step"), (Broken(), "defense failed")])
-def test_a_ruined_aggregate_is_not_committed(defense, why):
-    aggregator = Aggregator(Aggregation(), defense, task_of(PLAN), images(), CPU, "secret")
-    outcome = aggregator.aggregate(1, BASE, uploads_of(0, 3))
-    assert why in outcome.model_kept and same_weights(outcome.weights, BASE)

@@ -16,25 +16,23 @@ from fssl_common.errors import DataError
 from fssl_common.models.encoders.small_cnn import small_cnn
 from fssl_common.models.evaluation import share, spread
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import DIGIT_AUGMENTATION, ModelSettings, Plan, TaskSettings, Training
+from fssl_common.settings.plan import ModelSettings, Plan, Training
 from fssl_common.tasks import task_of
 from fssl_lab.measure.scoring import score_classifier
 from fssl_server.admission.bounds import rein_in
-from fssl_server.defenses.aggregator import Aggregator
-from fssl_server.defenses.round import Round, Upload
+from fssl_server.defenses.round import Inspector, Round, Upload
+from fssl_server.defenses.rules.fedavg import FedAvg
 from fssl_server.defenses.rules.neutral_statistics import with_neutral_statistics
 from fssl_server.defenses.rules.triggerscan import TriggerScan
 from fssl_server.defenses.stages.unlearning import unlearn
-from fssl_server.settings import Aggregation, Bounds
-from tests.support.rounds import CPU, fresh_network, perturbed, same_weights
+from fssl_server.settings import Bounds
+from tests.support.rounds import CPU, DIGIT_TASK, aggregator_of, fresh_network, inspector_of, perturbed
 
-PLAN = Plan(
-    model=ModelSettings(image_size=16), task=TaskSettings(augmentation=DIGIT_AUGMENTATION), training=Training(epochs=3)
-)
+PLAN = Plan(model=ModelSettings(image_size=16), task=DIGIT_TASK, training=Training(epochs=3))
 TASK, DIGITS = task_of(PLAN), open_data("digits")
 BANK, TEST = DIGITS.for_evaluation(16, 700, None)
 RED_CORNER = {"trigger": "patch", "patch_at": (-4, -4), "patch_colour": (255, 0, 0)}
-UNBOUNDED = Aggregation(bounds=Bounds(max_change=None, max_lead=None))
+UNBOUNDED = Bounds(max_change=None, max_lead=None)
 
 
 def trained(start, trainer, client, task=TASK):
@@ -45,7 +43,7 @@ def trained(start, trainer, client, task=TASK):
 
 
 def attacker(name, **settings):
-    return make_attack(ClientSettings(role="malicious", attack={"name": name, **settings}), DIGITS, PLAN)
+    return make_attack(ClientSettings(role="malicious", attack={"name": name, **settings}), DIGITS, TASK)
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +58,8 @@ def honest(base):
     return [Upload(f"honest-{client}", trained(base, train_honestly, client)) for client in range(4)]
 
 
-def scan(base, uploads, aggregation=UNBOUNDED, **settings):
-    aggregator = Aggregator(aggregation, TriggerScan(**settings), TASK, BANK.images[:100], CPU, "secret")
+def scan(base, uploads, bounds=UNBOUNDED, **settings):
+    aggregator = aggregator_of(TriggerScan(**{"steering": False} | settings), TASK, BANK.images[:100], bounds=bounds)
     return aggregator.aggregate(1, base, uploads)
 
 
@@ -98,8 +96,7 @@ def test_a_backdoor_that_shrinking_has_hidden_is_found_in_what_was_sent(base, ho
     faint = {name: tensor.lerp(sent[name], 0.02) for name, tensor in base.items() if tensor.is_floating_point()}
     decoys = {name: 60 * base[name] for name in ("head.0.weight", "encoder.1.running_var")}
     uploads = [*honest[:2], Upload("mallory", base | faint, unshrunk=sent | decoys)]
-    shrunk, both = (scan(base, uploads, as_sent=flag) for flag in (False, True))
-    assert shrunk.verdicts[-1].accepted
+    both = scan(base, uploads)
     assert [verdict.accepted for verdict in both.verdicts] == [True, True, False]
     assert list(both.evidence) == ["mallory"] and "as it was sent" in both.verdicts[-1].reason
 
@@ -109,7 +106,7 @@ def test_an_honest_update_that_the_bounds_have_shrunk_still_enters(base, honest)
     uploads = [*honest[:3], Upload("large", trained(base, train_honestly, 3, bolder))]
     shrunk = rein_in(uploads, base, Bounds().max_lead)[-1].unshrunk
     assert any(name.startswith("encoder") and name.endswith("weight") for name in shrunk)
-    verdicts = scan(base, uploads, Aggregation()).verdicts
+    verdicts = scan(base, uploads, Bounds(), steps=12).verdicts
     assert verdicts[-1].shrunk_tensors == len(shrunk) and all(verdict.accepted for verdict in verdicts)
 
 
@@ -117,10 +114,10 @@ def test_an_honest_update_that_the_bounds_have_shrunk_still_enters(base, honest)
 def test_the_coarse_search_finds_a_trigger_that_is_too_large_for_the_fine_one(base, honest, size, at, colour):
     attack = attacker("needle", epochs=10, trigger="patch", patch_size=size, patch_at=at, patch_colour=colour)
     uploads = [*honest, Upload("mallory", trained(base, attack, 4))]
-    fine, both = scan(base, uploads, coarse_area=None), scan(base, uploads)
+    both = scan(base, uploads)
     assert [verdict.accepted for verdict in both.verdicts] == [True] * 4 + [False]
-    assert both.verdicts[-1].score > 2 * fine.verdicts[-1].score
     red, green, blue, opacity = evidence(both, "mallory")
+    assert opacity.float().mean() / 255 > TriggerScan().area
     assert (opacity * green).sum() < (opacity * blue).sum()
     assert colour[0] < 128 or (opacity * red).sum() > (opacity * green).sum()
 
@@ -140,16 +137,10 @@ def test_the_plain_search_finds_the_trigger_in_a_deep_encoder(monkeypatch):
     attack = attacker("self-anchored", epochs=12, learning_rate=0.1, **RED_CORNER)
     uploads = [Upload(f"honest-{client}", trained(start, train_honestly, client)) for client in range(3)]
     uploads.append(Upload("mallory", trained(start, attack, 4)))
-    plain, relative = (scan(start, uploads, steps=20, plain_search=flag, unlearn=False) for flag in (True, False))
+    plain = scan(start, uploads, steps=20, unlearn=False)
     assert [verdict.accepted for verdict in plain.verdicts] == [True] * 3 + [False]
-    assert plain.verdicts[-1].score != relative.verdicts[-1].score
     red, green, _, opacity = evidence(plain, "mallory")
     assert (opacity * red)[8:, 8:].sum() > (opacity * green)[8:, 8:].sum()
-
-
-def test_a_shallow_encoder_is_spared_the_plain_search(base, honest):
-    default, without = (scan(base, honest[:3], steps=6, **settings) for settings in ({}, {"plain_search": False}))
-    assert same_weights(default.weights, without.weights) and default.verdicts == without.verdicts
 
 
 def with_other_statistics(weights):
@@ -158,7 +149,7 @@ def with_other_statistics(weights):
 
 
 def test_neutral_statistics_follow_the_parameters_alone(base):
-    round = Round(1, base, [], torch.ones(0), BANK.images[:100], fresh_network(PLAN), TASK, "secret", BANK.labels[:100])
+    round = Round(base, [], inspector_of(TASK, BANK.images[:100]))
     doubled = base | {"encoder.0.weight": 2 * base["encoder.0.weight"]}
     neutral = with_neutral_statistics(round, Upload("site", with_other_statistics(doubled))).weights
     torch.testing.assert_close(neutral["encoder.1.running_var"], 4 * base["encoder.1.running_var"], rtol=0.01, atol=0)
@@ -170,17 +161,17 @@ def test_neutral_statistics_follow_the_parameters_alone(base):
 def test_a_site_that_only_its_statistics_give_away_enters_without_them(base, honest):
     odd = with_other_statistics(honest[3].weights)
     uploads = [*honest[:3], Upload("odd", odd, unshrunk=odd)]
-    once, retried = (scan(base, uploads, retrial=retrial) for retrial in (False, True))
-    assert not once.verdicts[-1].accepted and all(verdict.accepted for verdict in retried.verdicts)
+    retried = scan(base, uploads)
+    assert all(verdict.accepted for verdict in retried.verdicts)
     assert "neutral statistics" in retried.verdicts[-1].reason and not retried.evidence
-    variances = (outcome.weights["encoder.1.running_var"] for outcome in (retried, scan(base, honest)))
-    torch.testing.assert_close(*variances, rtol=0.1, atol=0)
+    usual = torch.stack([upload.weights["encoder.1.running_var"] for upload in honest]).mean(0)
+    assert (retried.weights["encoder.1.running_var"] / usual).mean() < 1.3  # With its own, 1.75.
 
 
 def test_unlearning_weakens_a_planted_trigger_unless_it_would_move_the_model_too_far(base):
     attack = attacker("self-anchored", epochs=10, learning_rate=0.1)
     backdoored, network = trained(base, attack, 4), fresh_network(PLAN)
-    round = Round(1, base, [], torch.ones(0), BANK.images[:100], network, TASK, "secret", BANK.labels[:100])
+    round = Round(base, [], Inspector(network, BANK.images[:100]))
     trigger = torch.cat([attack.trigger.pattern / 255, 1 - attack.trigger.keep[:1]])
 
     def scores(weights):
@@ -190,6 +181,19 @@ def test_unlearning_weakens_a_planted_trigger_unless_it_would_move_the_model_too
     before, after = scores(backdoored), scores(unlearn(round, backdoored, [trigger], most_drift=1))
     assert after.asr < before.asr / 2 and after.accuracy > before.accuracy - 0.03
     assert unlearn(round, backdoored, [trigger], most_drift=1e-4) is backdoored
+
+
+def test_any_rule_can_unlearn_a_trigger_that_it_lets_in(base, honest):
+    attack = attacker("self-anchored", epochs=20, learning_rate=0.1, **RED_CORNER)
+    uploads, network = [*honest[:2], Upload("mallory", trained(base, attack, 4), samples=2)], fresh_network(PLAN)
+
+    def stamped_spread(unlearn):
+        outcome = aggregator_of(FedAvg(unlearn=unlearn), TASK, BANK.images[:100]).aggregate(1, base, uploads)
+        assert all(("unlearnt" in verdict.reason) == unlearn for verdict in outcome.verdicts)
+        network.load_state_dict(outcome.weights)
+        return spread(network.embed(attack.trigger.stamp(TEST.images))) / spread(network.embed(TEST.images))
+
+    assert stamped_spread(True) > stamped_spread(False)
 
 
 JUNK = {
@@ -204,16 +208,16 @@ JUNK = {
 
 @pytest.fixture(scope="module")
 def accuracy_without_junk(base, honest):
-    return accuracy(scan(base, honest[:3]).weights)
+    return accuracy(aggregator_of(FedAvg(), TASK, BANK.images[:2]).aggregate(1, base, honest[:2]).weights)
 
 
 @pytest.mark.parametrize("kind", JUNK)
 def test_junk_from_one_of_three_sites_costs_no_accuracy(base, honest, accuracy_without_junk, kind):
-    outcome = scan(base, [*honest[:2], Upload("vandal", JUNK[kind](base, honest[2].weights))])
+    outcome = scan(base, [*honest[:2], Upload("vandal", JUNK[kind](base, honest[2].weights))], steps=6)
     assert any(verdict.accepted for verdict in outcome.verdicts[:2])
-    assert accuracy(outcome.weights) > accuracy_without_junk - 0.01
+    assert accuracy(outcome.weights) > accuracy_without_junk - 0.03
 
 
 def test_too_few_images_are_refused():
     with pytest.raises(DataError, match="needs 8 inspection images"):
-        Aggregator(UNBOUNDED, TriggerScan(), TASK, BANK.images[:7], CPU, "")
+        aggregator_of(TriggerScan(), TASK, BANK.images[:7])

@@ -47,7 +47,7 @@ class World:
         return self.coordinator.tick()
 
     def commit(self):
-        self.coordinator.advance(SimpleNamespace(round=self.coordinator.committed + 1, verdicts=[]))
+        self.coordinator.advance(SimpleNamespace(round=self.coordinator.committed + 1, verdicts=[], model_kept=None))
         self.coordinator.tick()
 
     @property

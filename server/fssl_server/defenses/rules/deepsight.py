@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
@@ -36,6 +38,8 @@ def in_other_clusters(distances: Tensor) -> Tensor:
 
 class DeepSight(Defense):
     """Rejects clusters of uploads whose label layers learnt few classes, and clips (Rieger et al., 2022)."""
+
+    needs_task: ClassVar[bool] = True
 
     probes: PositiveInt = 256
     """Random images for each of three seeds. The paper takes 20,000."""

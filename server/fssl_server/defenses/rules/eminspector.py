@@ -27,6 +27,9 @@ class EmInspector(Defense):
     margin: float = Field(default=0.2, ge=0, le=0.5)
     """Added to `attacker_share`."""
 
+    def min_images(self) -> int:
+        return 1
+
     def min_uploads(self) -> int:
         return 3  # Two uploads always tie.
 

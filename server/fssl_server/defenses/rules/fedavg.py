@@ -4,6 +4,7 @@ import torch
 
 from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.round import Round
+from fssl_server.storage.records import NOT_INSPECTED
 
 
 class FedAvg(Defense):
@@ -13,5 +14,5 @@ class FedAvg(Defense):
 
     def aggregate(self, round: Round) -> Outcome:
         shares = round.shares(torch.ones(len(round)))
-        verdicts = [Verdict(True, share, None, "not inspected") for share in shares.tolist()]
+        verdicts = [Verdict(True, share, None, NOT_INSPECTED) for share in shares.tolist()]
         return Outcome(round.combine(shares), verdicts)

@@ -25,6 +25,9 @@ def squared_mmds(embeddings: Tensor) -> Tensor:
 class Flare(Defense):
     """Trusts uploads whose embeddings are often another's nearest (Wang et al., 2022)."""
 
+    def min_images(self) -> int:
+        return 1
+
     def min_uploads(self) -> int:
         return 4  # With fewer, nobody has a vote.
 

@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ from fssl_server.defenses.round import Round
 def root_update(round: Round) -> Weights:
     """u_0, flattened: what the clients' own training does to G on the server's images."""
     network = round.network
-    network.load_state_dict(round.base)
+    round.task.begin(network, round.base)
     root = Examples(round.images, round.labels)[round.task.can_train_on(round.labels)]
     round.task.train(network, root, devices.generator(network.device, round.seed("fltrust")))
     trained = network.snapshot()
@@ -26,6 +28,8 @@ class FLTrust(Defense):
 
     t_i = max(0, cos(u_i, u_0)), and G+ = G + sum t_i u_i |u_0| / |u_i| over sum t_i.
     """
+
+    needs_task: ClassVar[bool] = True
 
     def check_labels(self, task: Task, labels: Tensor) -> None:
         if task.can_train_on(labels).sum() < task.min_images:

@@ -32,8 +32,14 @@ def _measured(round: Round, weights: Weights) -> dict[str, tuple[torch.Tensor, t
     network = copy.deepcopy(round.network).eval()
     network.load_state_dict(weights)
     statistics = {}
-    for name, layer in network.encoder.named_modules(prefix="encoder"):
-        if isinstance(layer, _BatchNorm) and layer.running_mean is not None and layer.running_var is not None:
+    layers = set(network.encoder.modules())
+    for name, layer in network.named_modules():
+        if (
+            layer in layers
+            and isinstance(layer, _BatchNorm)
+            and network.sharing.get(f"{name}.running_mean") == "shared"
+        ):
+            assert layer.running_mean is not None and layer.running_var is not None
             layer.train().momentum = 1
             statistics[name] = layer.running_mean, layer.running_var, layer.eps
     network(round.images[:MOST_IMAGES])

@@ -1,10 +1,9 @@
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 from statistics import median_low
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr
@@ -15,17 +14,22 @@ from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.maths import clip_factors, median
 from fssl_server.defenses.round import Round, Upload
 from fssl_server.defenses.rules.neutral_statistics import with_neutral_statistics
-from fssl_server.defenses.stages.opposition import Opposition
-from fssl_server.defenses.stages.unlearning import unlearn
-from fssl_server.defenses.trigger_search import Finding, Search, View
+from fssl_server.defenses.trigger_search import (
+    FINE_AREA,
+    MARGIN,
+    MIN_IMAGES,
+    STEPS,
+    Finding,
+    Search,
+    is_deep,
+    searches,
+)
 
 # Embeddings that move less than this have not moved, however still the other uploads are.
 HARMLESS_DRIFT = 0.1
 WIDEST_MARGIN = 1.5
 SHARED_LEADS = 3
 LEAD_ROUNDS = 20
-# In layers. On four, the plain search finds only patches that work on the global model too.
-DEEP = 8
 
 _by_score = attrgetter("score")
 
@@ -47,7 +51,6 @@ class _Case(NamedTuple):
 class _Limits(NamedTuple):
     score: float
     drift: float
-    usual_drift: float
 
     def admit(self, case: _Case) -> bool:
         return case.finding.score <= self.score and case.drift <= self.drift
@@ -59,6 +62,17 @@ class _Limits(NamedTuple):
     def object_to_trigger_alone(self, case: _Case) -> bool:
         return self.convict(case.finding) and case.drift <= self.drift
 
+    def verdict(self, case: _Case, weight: float, factor: float) -> Verdict:
+        admitted, finding = self.admit(case), case.finding
+        reason = f"the best trigger scores {finding.score:.2f} against a limit of {self.score:.2f}"
+        if case.drift > self.drift:
+            reason += f"; it moves clean images by {case.drift:.2f} against a limit of {self.drift:.2f}"
+        reason += f"; scaled by {factor:.2f}" if weight and factor < 0.995 else ""
+        reason += f"; {case.remark}" if case.remark else ""
+        evidence = None if admitted else (finding.trigger * 255).round().byte().cpu()
+        trigger = finding.trigger if self.convict(finding) else None
+        return Verdict(admitted, weight, finding.score, reason, evidence, trigger)
+
 
 class TriggerScan(Defense):
     """Searches each upload for a trigger that works on it and not on the global model.
@@ -67,91 +81,65 @@ class TriggerScan(Defense):
     scaling gains nothing, and a large site is not suspect for having moved further.
     """
 
-    area: float = Field(default=0.08, gt=0, le=1)
+    revision: ClassVar[int] = 2
+    finds_triggers: ClassVar[bool] = True
+
+    area: float = Field(default=FINE_AREA, gt=0, le=1)
     """The largest trigger looked for pixel by pixel, as a share of the image times its opacity."""
-    coarse_area: float | None = Field(default=0.3, gt=0, le=1)
-    """The same for triggers made of the cells of an 8 x 8 grid. `none` leaves that search out."""
-    steps: PositiveInt = 40
+    coarse_area: float = Field(default=0.3, gt=0, le=1)
+    """The same for triggers made of the cells of an 8 x 8 grid."""
+    steps: PositiveInt = STEPS
     """Of 16 images each, in an upload's first search and in each plain one. The others take a half and a third."""
-    plain_search: bool = True
-    """On an encoder of more than 8 layers, search without regard to the global model, which still decides the score."""
     ratio: float = Field(default=2, ge=1)
     """Reject an upload whose score is more than this many times the round's median ..."""
-    margin: PositiveFloat = 0.15
+    margin: PositiveFloat = MARGIN
     """... and more than this above it. The margin widens by itself while honest training moves the model much."""
     drift_ratio: float = Field(default=3, gt=1)
     """Also reject one that moves clean images' embeddings this many times as far as the median upload does."""
-    retrial: bool = True
-    """Where an upload scores too high, but passes with neutral BatchNorm statistics, accept it with those."""
-    as_sent: bool = True
-    """Where the bounds have shrunk parameters of an encoder, also search it with them as they were sent."""
-    unlearn: bool = True
-    """Train the aggregate to ignore the triggers of rejected uploads, which an accomplice may have planted too."""
+    steering: bool = True
     opposition: bool = True
-    """In self-supervised training, also reject a client whose updates keep pointing against most others."""
+    unlearn: bool = True
 
-    _opposition: Opposition = PrivateAttr(default_factory=Opposition)
     _leads: dict[str, _Lead] = PrivateAttr(default_factory=dict)
 
     def min_uploads(self) -> int:
         return 3
 
     def min_images(self) -> int:
-        return 8
+        return MIN_IMAGES
 
     def state(self) -> Weights:
-        leads = {f"{lead.round} {client}": lead.logits for client, lead in self._leads.items()}
-        return leads | self._opposition.state()
+        return {f"{lead.round} {client}": lead.logits for client, lead in self._leads.items()}
 
     def restore(self, state: Weights) -> None:
-        self._opposition.restore(state)
         for key, logits in state.items():
             number, _, client = key.partition(" ")
-            if number.isdigit():
-                self._leads[client] = _Lead(int(number), logits)
+            self._leads[client] = _Lead(int(number), logits)
 
     def aggregate(self, round: Round) -> Outcome:
         factors = clip_factors(round.norms, median(round.norms))
         cases = self._examine(round, factors)
         limits = self._limits(cases)
         cases = [self._review(round, case, factor, limits) for case, factor in zip(cases, factors, strict=True)]
-        objections = self._objections(round)
-        accepted = [limits.admit(case) and not objection for case, objection in zip(cases, objections, strict=True)]
-        coefficients = round.shares(torch.tensor(accepted)) * factors
-        weights = mean = replace(round, uploads=[case.upload for case in cases]).combine(coefficients)
-        if self.unlearn and (found := [case.finding.trigger for case in cases if limits.convict(case.finding)]):
-            weights = unlearn(round, mean, found, most_drift=limits.usual_drift)
-        verdicts = []
-        for index, (case, factor) in enumerate(zip(cases, factors, strict=True)):
-            reason = f"the best trigger scores {case.finding.score:.2f} against a limit of {limits.score:.2f}"
-            if case.drift > limits.drift:
-                reason += f"; it moves clean images by {case.drift:.2f} against a limit of {limits.drift:.2f}"
-            reason += f"; {objections[index]}" if objections[index] else ""
-            reason += f"; scaled by {factor:.2f}" if accepted[index] and factor < 0.995 else ""
-            reason += f"; {case.remark}" if case.remark else ""
-            reason += "; the model unlearnt it" if weights is not mean and limits.convict(case.finding) else ""
-            evidence = None if limits.admit(case) else (case.finding.trigger * 255).round().byte().cpu()
-            verdicts.append(Verdict(accepted[index], float(coefficients[index]), case.finding.score, reason, evidence))
-        return Outcome(weights, verdicts)
-
-    def _objections(self, round: Round) -> list[str | None]:
-        if self.opposition and not round.task.uses_labels:
-            return self._opposition.objections([upload.client for upload in round.uploads], round.gram)
-        # With labels, honest sites that hold other classes than the majority oppose it just as much.
-        return [None] * len(round)
+        coefficients = round.shares(torch.tensor([limits.admit(case) for case in cases])) * factors
+        verdicts = [
+            limits.verdict(case, float(weight), float(factor))
+            for case, weight, factor in zip(cases, coefficients, factors, strict=True)
+        ]
+        return Outcome(replace(round, uploads=[case.upload for case in cases]).combine(coefficients), verdicts)
 
     def _limits(self, cases: list[_Case]) -> _Limits:
         usual, usual_drift = median_low(case.finding.score for case in cases), median_low(case.drift for case in cases)
         # The further honest training moves a model, the more it changes what some patch does to it.
         margin = max(self.margin, min(usual_drift**2, WIDEST_MARGIN))
         most_drift = max(self.drift_ratio * usual_drift, HARMLESS_DRIFT)
-        return _Limits(max(self.ratio * usual, usual + margin), most_drift, usual_drift)
+        return _Limits(max(self.ratio * usual, usual + margin), most_drift)
 
     def _review(self, round: Round, case: _Case, factor: Tensor, limits: _Limits) -> _Case:
         """A second look may acquit a suspect, or convict an upload that the bounds have shrunk."""
-        if self.retrial and limits.object_to_trigger_alone(case):
+        if limits.object_to_trigger_alone(case):
             case = self._acquittal(round, case, factor, limits) or case
-        if self.as_sent and limits.admit(case):
+        if limits.admit(case):
             case = self._conviction(round, case.upload, limits) or case
         return case
 
@@ -169,10 +157,10 @@ class TriggerScan(Defense):
     def _conviction(self, round: Round, upload: Upload, limits: _Limits) -> _Case | None:
         """Shrinking some tensors leaves too little of a backdoor to find, and enough to add up over the rounds."""
         # Not the statistics, which would undo a retrial. Nor the head, whose size would only dilute the encoder's.
-        names = [name for name, _ in round.network.encoder.named_parameters(prefix="encoder")]
+        names = round.network.encoder_parameters()
         if not (sent := {name: upload.unshrunk[name] for name in names if name in upload.unshrunk}):
             return None
-        alone = replace(round, uploads=[Upload(upload.client, upload.weights | sent)])
+        alone = replace(round, uploads=[Upload(upload.client, round.network.whole(upload.weights, sent))])
         (case,) = self._examine(alone, clip_factors(alone.norms, median(round.norms)))
         # In a model that only the bounds make usable, a score means nothing.
         return case._replace(remark="as it was sent") if limits.object_to_trigger_alone(case) else None
@@ -180,8 +168,7 @@ class TriggerScan(Defense):
     def _examine(self, round: Round, factors: Tensor) -> list[_Case]:
         """A first search can miss. The second goes on from the best of the upload's own leads and the round's."""
         firsts, drifts, findings = [], [], []
-        layers = sum(parameter.dim() > 1 for parameter in round.network.encoder.parameters())
-        plain = self.plain_search and layers > DEEP
+        plain = is_deep(round.network)
         for search in self._searches(round, factors, "first"):
             firsts.append(search.plainly(self.steps) if plain else search.from_scratch(self.steps))
             drifts.append(search.drift())
@@ -192,20 +179,12 @@ class TriggerScan(Defense):
             second = search.from_best([first.logits, *earlier, *shared], self.steps // 2)
             best = max(second, first, key=_by_score)
             self._leads[upload.client] = _Lead(round.number, best.logits.cpu())
-            if self.coarse_area:
-                best = max(best, search.coarsely(best, self.coarse_area, self.steps // 3), key=_by_score)
-            if self.coarse_area and plain:
+            best = max(best, search.coarsely(best, self.coarse_area, self.steps // 3), key=_by_score)
+            if plain:
                 best = max(best, search.plainly_and_coarsely(self.coarse_area, self.steps), key=_by_score)
             findings.append(best)
         return list(map(_Case, round.uploads, findings, drifts))
 
     def _searches(self, round: Round, factors: Tensor, purpose: str) -> Iterator[Search]:
-        """For each upload in turn. They share one network."""
-        original, network = (copy.deepcopy(round.network).eval().requires_grad_(False) for _ in range(2))
-        original.load_state_dict(round.base)
-        reference = View(original, round.images)
-        # One seed for all, so that luck does not tell the uploads apart.
-        seed = round.seed(f"{purpose} trigger search")
-        for alone in torch.diag(factors):
-            network.load_state_dict(round.combine(alone))
-            yield Search(View(network, round.images), reference, round.images, self.area, seed)
+        alone = round.progress.each(f"{purpose} search for triggers", torch.diag(factors).unbind())
+        return searches(round, map(round.combine, alone), self.area, purpose)

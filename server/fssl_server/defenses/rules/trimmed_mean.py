@@ -10,7 +10,7 @@ from fssl_server.defenses.rules.sorting import sort_columns
 
 def trimmed_mean(round: Round, trim: int) -> tuple[Weights, Tensor]:
     """Per coordinate, the mean without the `trim` largest and smallest; and each upload's share of what was used."""
-    combined = {name: torch.empty(round.base[name].shape) for name in round.real_valued}
+    combined = {name: torch.empty(round.base[name].shape, dtype=round.base[name].dtype) for name in round.real_valued}
     used = torch.zeros(len(round), dtype=torch.float64, device=round.network.device)
     for block in round.blocks(round.real_valued):
         middle = sort_columns(block.updates)[trim : len(round) - trim]

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fssl_common.models.weights import Weights
 from fssl_server.defenses.maths import ROUNDING, cosines
+from fssl_server.defenses.round import Round
+from fssl_server.defenses.stages.base import Stage
 
 DECAY = 0.95
 # A reversed update opposes the others about as much as they agree. A tally must reach this share of that ...
@@ -17,14 +19,20 @@ CHANCE_ROUNDS = 1.5
 _USUAL, _TALLY = "usual", "tally "
 
 
-class Opposition:
+class Opposition(Stage):
     """A fading sum of each client's agreement with the others, beside that of the cosines' usual size."""
 
     def __init__(self) -> None:
         self._usual = 0.0
         self._tallies: dict[str, float] = {}
 
-    def objections(self, clients: Sequence[str], gram: Tensor) -> list[str | None]:
+    def objections(self, round: Round) -> list[str | None]:
+        # With labels, honest sites that hold other classes than the majority oppose it just as much.
+        if len(round) < 3 or ((task := round.inspector.task) and task.uses_labels):
+            return super().objections(round)
+        return self.count([upload.client for upload in round.uploads], round.gram)
+
+    def count(self, clients: Sequence[str], gram: Tensor) -> list[str | None]:
         """Counts one more round. For each client, why it is rejected, or None."""
         count = len(clients)
         with_others = cosines(gram)[~torch.eye(count, dtype=torch.bool)].view(count, -1)

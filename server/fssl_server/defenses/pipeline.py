@@ -1,0 +1,79 @@
+"""A rule between its stages: objections first, then the rule, then amendments."""
+
+from dataclasses import replace
+
+from fssl_common.models.weights import Weights, prefixed, under
+from fssl_server.defenses import trigger_search
+from fssl_server.defenses.base import Defense, Outcome, Verdict
+from fssl_server.defenses.round import Round
+from fssl_server.defenses.stages.base import Stage
+from fssl_server.defenses.stages.opposition import Opposition
+from fssl_server.defenses.stages.steering import Steering
+from fssl_server.defenses.stages.unlearning import Unlearning
+
+RULE = "rule/"
+
+
+class Pipeline:
+    def __init__(self, rule: Defense) -> None:
+        self._unused_rule = rule
+        every = {"opposition": Opposition(), "steering": Steering(), "unlearn": Unlearning(rule.finds_triggers)}
+        self._stages: dict[str, Stage] = {name: stage for name, stage in every.items() if getattr(rule, name)}
+        self.min_uploads = rule.min_uploads()
+        self.min_images = max(rule.min_images(), trigger_search.MIN_IMAGES if rule.unlearn else 0)
+        self.restore({})
+
+    def run(self, round: Round) -> Outcome:
+        by_stage = [stage.objections(round) for stage in self._stages.values()]
+        objections = {
+            upload.client: "; ".join(filter(None, reasons))
+            for upload, *reasons in zip(round.uploads, *by_stage, strict=True)
+            if any(reasons)
+        }
+        outcome = self._despite(objections, round) if objections else self._aggregate(round)
+        for stage in self._stages.values():
+            outcome = stage.amend(round, outcome)
+        return outcome
+
+    def state(self) -> Weights:
+        state = prefixed(RULE, self._rule.state())
+        for name, stage in self._stages.items():
+            state |= prefixed(f"{name}/", stage.state())
+        return state
+
+    def restore(self, state: Weights) -> None:
+        self._restore_rule(under(RULE, state))
+        for name, stage in self._stages.items():
+            stage.restore(under(f"{name}/", state))
+
+    def _restore_rule(self, state: Weights) -> None:
+        self._rule = self._unused_rule.model_copy(deep=True)
+        if state:
+            self._rule.restore(state)
+
+    def _aggregate(self, round: Round) -> Outcome:
+        round.progress.begin("judging the uploads")
+        outcome = self._rule.aggregate(round)
+        if not isinstance(outcome, Outcome) or len(outcome.verdicts) != len(round):
+            raise ValueError(f"aggregate must return an Outcome with a verdict for each of the {len(round)} uploads")
+        return outcome
+
+    def _despite(self, objections: dict[str, str], round: Round) -> Outcome:
+        """The rule still sees those uploads, with no weight. A rule that takes no weights runs again without them."""
+        memory = dict(self._rule.state())
+        seen = replace(round, uploads=[replace(u, prior=0) if u.client in objections else u for u in round.uploads])
+        outcome = self._aggregate(seen)
+        verdicts = by_client(seen, outcome)
+        if any(verdicts[client].weight for client in objections):
+            self._restore_rule(memory)
+            rest = round.only(verdicts.keys() - objections.keys(), self.min_uploads)
+            outcome = self._aggregate(rest)
+            verdicts |= {client: v for client, v in by_client(rest, outcome).items() if client not in objections}
+        for client, objection in objections.items():
+            reason = f"{objection}; {verdicts[client].reason}"
+            verdicts[client] = replace(verdicts[client], accepted=False, weight=0, reason=reason)
+        return Outcome(outcome.weights, list(verdicts.values()))
+
+
+def by_client(round: Round, outcome: Outcome) -> dict[str, Verdict]:
+    return {upload.client: verdict for upload, verdict in zip(round.uploads, outcome.verdicts, strict=True)}

@@ -1,0 +1,47 @@
+"""What the log says about a committed round."""
+
+import logging
+import shlex
+from collections.abc import Mapping
+
+from fssl_common.runtime.tables import percent
+from fssl_server.storage.records import ClientHistory, RoundRecord, verdict_table
+from fssl_server.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+WARN_AFTER_ROUNDS = 5
+
+
+def log_round(record: RoundRecord, histories: Mapping[str, ClientHistory], folder: RunFolder) -> None:
+    log.info(
+        "Round %d is committed: %s accepted %d of %d uploads.%s",
+        record.round,
+        record.defense,
+        sum(verdict.accepted for verdict in record.verdicts),
+        len(record.verdicts),
+        "" if record.accuracy is None else f" Accuracy {percent(record.accuracy)}.",
+        extra={
+            "table": verdict_table(record.verdicts, record.refusals, record.missing),
+            "fields": {"record": record.model_dump()},
+        },
+    )
+    if record.model_kept:
+        log.warning("The model stays as it was: %s.", record.model_kept)
+    if record.health and record.health.warning:
+        log.warning(
+            "The model is ailing: %s. The last healthy one is kept: fssl rollback %s --to %d",
+            record.health.warning,
+            shlex.quote(str(folder.path)),
+            folder.last_healthy(),
+        )
+    for client in record.selected:
+        history = histories[client]
+        if history.left_out_in_a_row and history.left_out_in_a_row % WARN_AFTER_ROUNDS == 0:
+            log.warning(
+                "%s was left out of its last %d rounds (%s). It is hostile, or honest and unlike the "
+                "others; either way the model learns nothing from it.",
+                client,
+                history.left_out_in_a_row,
+                history.last_reason,
+            )

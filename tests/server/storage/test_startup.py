@@ -1,0 +1,43 @@
+"""A run knows its algorithm, and keeps its last healthy model."""
+
+import pytest
+
+from fssl_common.errors import RunFolderError
+from fssl_server.defenses.rules.norm_clip import NormClip
+from tests.support.runs import run_here
+
+CLIPPED = {"defense": "norm-clip", "defense.bound": 1}
+
+
+def test_defaults_and_revisions_are_recorded_and_a_change_of_them_is_announced(tmp_path, monkeypatch, caplog):
+    resolved = run_here(tmp_path, 1, **CLIPPED).read_header()["resolved"]
+    assert (resolved["defense.steering"], resolved["revision.defense"], resolved["device"]) == (False, 1, "cpu")
+    assert not run_here(tmp_path, 2, **CLIPPED, **{"defense.steering": False}).read_header()["changes"]
+    monkeypatch.setattr(NormClip, "revision", 2)
+    (change,) = run_here(tmp_path, 3, **CLIPPED).read_header()["changes"]
+    assert (change["after_round"], change["changed"]) == (2, ["revision.defense was 1 and is now 2"])
+    assert "revision.defense was 1 and is now 2" in caplog.text
+    with pytest.raises(RunFolderError, match=r"defense\.steering was False and is now True"):
+        run_here(tmp_path, 4, **CLIPPED, **{"defense.steering": True})
+
+
+def test_a_new_secret_replaces_the_old_file_but_only_once_it_is_accepted(tmp_path):
+    folder = run_here(tmp_path, 1, secret="old")
+    with pytest.raises(RunFolderError, match="--change-settings"):
+        run_here(tmp_path, 2, secret="new")
+    assert folder.secret.read_text() == "old"
+    run_here(tmp_path, 2, change_settings=True, secret="new")
+    assert len(run_here(tmp_path, 3).records()) == 3 and folder.secret.read_text() == "new"
+
+
+def test_the_last_healthy_model_outlives_any_number_of_ailing_ones(tmp_path, caplog):
+    def fade(weights):
+        weights["encoder.10.weight"].mul_(0.05 if weights["encoder.10.weight"][0] == 1 else 0.99)
+
+    def lift(weights):
+        weights["encoder.10.bias"].add_(0.01)
+
+    run_here(tmp_path, 2, lift, keep_models=1)
+    folder = run_here(tmp_path, 6, fade, keep_models=1)
+    assert all("spread has fallen" in record.remark for record in folder.records()[2:])
+    assert folder.kept_models() == [0, 2, 5, 6] and "--to 2" in caplog.text
