@@ -1,46 +1,82 @@
-"""One picture, from a file to the pixels that a person sees."""
+"""One picture, from what its file holds to the pixels that a person sees."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image
 
-from fssl_common.errors import DataError
+from fssl_common.data.formats import read_picture
+from fssl_common.data.formats.raster import Picture, Raster, Values
+from fssl_common.data.scale import SIXTEEN_BITS, Window, scale_of
 
-# EPS and the like are left out on purpose: Pillow would start another program to read them.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
-Image.init()
-FORMATS = [name for name in _FORMATS if name in Image.OPEN]
-SUFFIXES = frozenset(suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS)
+_VALUES_AT_ONCE = 1 << 20
+_NEARLY_WHITE = 250
 
 
-def open_picture(path: Path) -> Image.Image:
+def open_picture(path: Path) -> Picture:
     """Decoded, and turned as its EXIF tag says."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as picture:
-            picture.load()
-            return ImageOps.exif_transpose(picture)
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise DataError(f"{path} cannot be read as a picture: {error}") from error
+    return read_picture(str(path))
 
 
-def to_eight_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit and float values at 255, which turns such pictures white."""
-    if not picture.mode.startswith(("I", "F")):
+def needs_scale(picture: Picture) -> bool:
+    """Whether neither its depth nor its file says which values are black and white."""
+    return isinstance(picture, Raster) and picture.deep and picture.display is None
+
+
+def to_eight_bits(picture: Picture, window: Window | None = None) -> Image.Image:
+    """Without a window, a deep picture is shown as its file says, or else as a data set of one."""
+    if not isinstance(picture, Raster):
         return picture
-    values = np.nan_to_num(np.asarray(picture, dtype=np.float64))
-    low, high = 0.0, 1.0 if picture.mode == "F" else 65535.0
-    if values.min() < low or values.max() > high:
-        low, high = min(values.min(), 0), max(values.max(), 1)
-    return Image.fromarray(((values - low) * 255 / (high - low)).round().astype(np.uint8))
+    if window is None and needs_scale(picture):
+        scale = scale_of([picture])
+        window = scale.window if scale else SIXTEEN_BITS
+    levels = np.empty(picture.values.shape, np.uint8)
+    rows = max(1, _VALUES_AT_ONCE // levels[0].size)  # In strips, as floats take eight times the room.
+    for top in range(0, len(levels), rows):
+        levels[top : top + rows] = _levels(picture, picture.values[top : top + rows], window)
+    image = Image.fromarray(levels)
+    if picture.alpha is not None:
+        image.putalpha(Image.fromarray(_opacity(picture.alpha)))
+    return image
 
 
-def to_pixels(picture: Image.Image, size: int) -> NDArray[np.uint8]:
-    """RGB (3, size, size). What is transparent turns white, as on a page."""
-    picture = to_eight_bits(picture)
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    resized = picture.convert("RGB").resize((size, size), Image.Resampling.BICUBIC)
-    return np.array(resized).transpose(2, 0, 1)
+def to_pixels(picture: Picture, size: int, window: Window | None = None) -> NDArray[np.uint8]:
+    """RGB (3, size, size)."""
+    image = to_eight_bits(picture, window)
+    if image.has_transparency_data:
+        image = _on_a_page(image.convert("RGBA"))
+    if image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    resized = image.resize((size, size), Image.Resampling.BICUBIC)
+    return np.array(resized.convert("RGB") if resized.mode == "L" else resized).transpose(2, 0, 1)
+
+
+def _levels(raster: Raster, values: Values, window: Window | None) -> Values:
+    with np.errstate(all="ignore"):
+        if window == SIXTEEN_BITS and values.dtype == np.uint16 and (values.ndim == 3 or raster.alpha is not None):
+            levels = values >> 8  # As Pillow reads such colours.
+        elif window and raster.deep:
+            levels = ((values.astype(np.float64) - window[0]) * 255 / (window[1] - window[0])).clip(0, 255).round()
+        else:
+            levels = raster.display(values).clip(0, 255).round() if raster.display else values
+    return np.where(raster.measured(values), 255 - levels if raster.inverted else levels, 0)
+
+
+def _opacity(alpha: Values) -> NDArray[np.uint8]:
+    """Writers differ on the number that means opaque, so it is the top of the fewest bits that hold the highest."""
+    if alpha.dtype == np.uint8:
+        return alpha
+    alpha = np.nan_to_num(alpha, posinf=0).clip(0)
+    bits = max(1, round(float(alpha.max())).bit_length())
+    if alpha.dtype.kind != "f" and bits > 14:
+        return np.asarray(alpha >> (max(bits, 16) - 8), np.uint8)
+    return np.asarray((alpha * (255 / (2**bits - 1))).clip(0, 255).round(), np.uint8)
+
+
+def _on_a_page(image: Image.Image) -> Image.Image:
+    """What is transparent turns white, unless that would hide a white drawing."""
+    page = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    if sum(page.convert("L").histogram()[:_NEARLY_WHITE]) or np.count_nonzero(image.getchannel("A").histogram()) == 1:
+        return page
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image).convert("RGB")
