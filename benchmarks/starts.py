@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from PIL import Image
+
 from benchmarks.measuring import Row, in_turns, seconds
 from fssl.cli import main
 from fssl_common.data.partition import deal
@@ -27,13 +29,33 @@ def load_shard(source):
     train.load(32, deal(train.labels, Partition(shards=10), 0).shards[0])
 
 
+def linked_files(folder, count):
+    """Ten classes of links to a thousand pictures."""
+    originals = [folder / "originals" / f"{number}.jpg" for number in range(1000)]
+    for name in ("originals", *(f"links/{label}" for label in range(10))):
+        (folder / name).mkdir(parents=True)
+    for original in originals:
+        Image.new("RGB", (224, 224)).save(original)
+    for number in range(count):
+        (folder / f"links/{number % 10}/{number}.jpg").symlink_to(originals[number % 1000].absolute())
+    return str(folder / "links")
+
+
+def listing(setup):
+    many, few = (linked_files(setup.folder / "listing" / str(count), count) for count in (200_000, 20_000))
+    longer, shorter = in_turns(setup.repeats, lambda: open_data(many), lambda: open_data(few))
+    shutil.rmtree(setup.folder / "listing")
+    return Row("listing 200,000 files", longer, "20,000 files", shorter, at_most=12)
+
+
 def starts(setup):
     commands = [("fssl-server",), ("fssl-client",), ("fssl",), *(("fssl", name) for name in main.commands)]
     slowest = max(help_seconds(command, setup.repeats) for command in commands)
     yield Row(f"the slowest --help of {len(commands)}, no torch", slowest, "the limit", 0.3, at_most=1)
+    yield listing(setup)
     if Path(setup.data).is_dir():
         cache, times = setup.folder / "cache", []
-        with mock.patch.dict(os.environ, FSSL_CACHE=str(cache)):
+        with mock.patch.dict(os.environ, FSSL_CACHE=str(cache), FSSL_CACHE_IMAGES="1"):
             for _ in range(setup.repeats):
                 times.append([seconds(lambda: load_shard(setup.data)) for _ in range(2)])
                 shutil.rmtree(cache)

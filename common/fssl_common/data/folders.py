@@ -1,131 +1,122 @@
-"""A folder of pictures, with or without class folders and train/test folders."""
+"""A folder of pictures as a data set."""
 
-import hashlib
 import logging
 import os
-import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fssl_common.data.cache import FileCache
-from fssl_common.data.images import UNLABELLED, DataSet, Indices, Split
-from fssl_common.data.pictures import SUFFIXES, open_picture, to_pixels
+from fssl_common.data.classes import as_in, in_numeric_order, spellings
+from fssl_common.data.findings import Findings
+from fssl_common.data.images import UNLABELLED, DataSet, Split
+from fssl_common.data.labelling import TINY_IMAGENET_LABELS, held_for_testing, label_as_tiny_imagenet, label_from_tables
+from fssl_common.data.layout import Layout, find_layout
+from fssl_common.data.listing import Listing, list_classes
+from fssl_common.data.picture_files import PictureFiles
+from fssl_common.data.scale import Window
+from fssl_common.data.tree import Folder
 from fssl_common.errors import DataError
 
 log = logging.getLogger(__name__)
 
-MAX_NAMED_FILES = 20
-_LITTER = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini"}
-_TEST_NAMES = ("test", "val", "valid", "validation")
-# Tiny ImageNet keeps its validation labels in a file, and bounding boxes beside its pictures.
-_ANNOTATIONS = "val_annotations.txt"
-_SIDE_FILES = (_ANNOTATIONS, "_boxes.txt")
-
-Listing = list[tuple[str, str | None]]
-"""Each picture's path and class name."""
+_SIDE_FILES = (TINY_IMAGENET_LABELS, "_boxes.txt")
 
 
-def open_folder(root: Path) -> DataSet:
-    folders = {entry.name.lower(): entry.path for entry in _entries(str(root)) if entry.is_dir()}
-    train = _list_pictures(folders.get("train", str(root)))
-    if not train:
-        raise DataError(f"{folders.get('train', root)} holds no pictures (JPEG, PNG, BMP, GIF, TIFF, WebP).")
-    candidates = [folders[name] for name in _TEST_NAMES if name in folders and "train" in folders]
-    test = _test_pictures(candidates, {name for _, name in train})
-    classes = sorted({name for _, name in train + test if name is not None})
-    paths = [path for path, _ in train + test]
-    known = FileCache(root, paths)
+def open_folder(root: Path, window: Window | None = None) -> DataSet:
+    findings, layout = Findings(), find_layout(Folder(str(root)))
+    train, test, tables = _listings(layout, findings)
+    if layout.wrappers:
+        findings.remarks.append(f"{'/'.join(layout.wrappers)!r} is taken for a wrapper around the class folders.")
+    _count_skipped(root, train.others + test.others, tables, findings)
+    paths, names = train.paths + test.paths, train.names + test.names
+    files = PictureFiles(root, paths, window, findings)
 
-    @cache
-    def fingerprint() -> str:
-        """Of names and content, so that a copy on another machine has the same."""
-        digest, prefix = hashlib.sha256(), len(str(root))
-        contents = known.through("sha256", paths, lambda path: hashlib.sha256(Path(path).read_bytes()).digest())
-        for path, content in zip(paths, contents, strict=True):
-            digest.update(os.fsencode(path[prefix:]) + content)
-        return digest.hexdigest()
+    used = {names[file] for file in np.unique(files.file_of).tolist()}
+    classes = (in_numeric_order if tables else sorted)(name for name in used if name is not None)
+    places: dict[str | None, int] = {name: label for label, name in enumerate(classes)}
+    labels = np.array([places.get(name, UNLABELLED) for name in names], np.int64)
+    pictures = Split(labels[files.file_of], files.read)
+    for_training, for_testing = np.split(np.arange(len(pictures)), [np.searchsorted(files.file_of, len(train.paths))])
+    if not len(for_training):
+        raise DataError(f"{layout.train.path} holds no pictures (JPEG, PNG, TIFF, DICOM, NIfTI, BMP, GIF, WebP).")
 
-    labels = {None: UNLABELLED} | {name: label for label, name in enumerate(classes)}
-    splits = [file_split([p for p, _ in part], [labels[name] for _, name in part], known) for part in (train, test)]
-    return DataSet(str(root), classes, splits[0], splits[1] or None, fingerprint)
-
-
-def file_split(paths: Sequence[str], labels: Sequence[int], known: FileCache) -> Split:
-    def read(indices: Indices, size: int) -> Iterator[NDArray[np.uint8]]:
-        corrupt: list[str] = []
-
-        def decode(path: str) -> bytes:
-            try:
-                return to_pixels(open_picture(Path(path)), size).tobytes()
-            except DataError as error:
-                corrupt.append(str(error))
-                return b""
-
-        for pixels in known.through(f"pixels {size}", (paths[index] for index in indices), decode):
-            if len(corrupt) == MAX_NAMED_FILES:
-                break
-            if pixels:
-                yield np.frombuffer(pixels, np.uint8).reshape(3, size, size)
-        if corrupt:
-            raise DataError("\n".join(corrupt))
-
-    return Split(np.array(labels, np.int64), read)
+    starts = [len(train.folder.path) + 1] * len(train.paths) + [len(test.folder.path) + 1] * len(test.paths)
+    findings.names = lambda: [paths[file][starts[file] :].split(os.sep, 1)[-1] for file in files.file_of]
+    fingerprint = cache(lambda: files.fingerprint(tables))
+    splits = pictures.subset(for_training), pictures.subset(for_testing) or None
+    return DataSet(str(root), classes, *splits, fingerprint, findings, layout.wrappers)
 
 
-def _test_pictures(folders: list[str], classes: set[str | None]) -> Listing:
-    """Of the first folder that has a training class: a published test set often has no labels."""
-    listings = []
-    for folder in folders:
-        listings.append(_annotated(_list_pictures(folder), Path(folder, _ANNOTATIONS)))
-        if any(name in classes for _, name in listings[-1]):
-            return listings[-1]
-    return listings[0] if listings else []
+def open_file(path: Path, window: Window | None = None) -> DataSet:
+    """The slices of one file, without labels."""
+    findings = Findings()
+    files = PictureFiles(path, [str(path)], window, findings)
+    if not len(files.file_of):
+        raise DataError(f"{path} holds no pictures.")
+    slices = Split(np.full(len(files.file_of), UNLABELLED), files.read)
+    return DataSet(str(path), [], slices, None, cache(lambda: files.fingerprint([])), findings)
 
 
-def _annotated(listing: Listing, annotations: Path) -> Listing:
-    if not annotations.is_file():
-        return listing
-    rows = [line.split() for line in annotations.read_text("utf-8-sig", "replace").splitlines()]
-    classes = {row[0]: row[1] for row in rows if len(row) > 1}
-    if missing := [path for path, _ in listing if Path(path).name not in classes]:
-        raise DataError(f"{annotations} gives no class for {len(missing)} pictures, such as {missing[0]}.")
-    return [(path, classes[Path(path).name]) for path, _ in listing]
+def _listings(layout: Layout, findings: Findings) -> tuple[Listing, Listing, list[Path]]:
+    """The training files, the test files, and the tables that gave them classes."""
+    train, candidates = list_classes(layout.train), [list_classes(folder) for folder in layout.tests]
+    train_tables = label_from_tables(train, candidates, findings)
+    known, test, test_tables = train.classes, Listing(layout.train), []
+    # The first that has a training class is taken: a published test set often has no labels.
+    for number, candidate in enumerate(candidates):
+        label_as_tiny_imagenet(candidate)
+        tables = []
+        if train_tables or not known & set(as_in(candidate.classes, known).values()):
+            tables = list(
+                label_from_tables(candidate, [c for c in (train, *candidates) if c is not candidate], findings)
+            )
+        spelled = as_in(candidate.classes, known)
+        candidate.names = [name and spelled[name] for name in candidate.names]
+        shared = not set(train.names).isdisjoint(candidate.names)
+        if shared or number == 0:
+            test, test_tables = candidate, tables
+        if shared:
+            break
+    if not candidates and 0 < len(held := held_for_testing(train_tables)) < len(train.paths):
+        train, test = _divided(train, held)
+    for spare in candidates:
+        if spare is not test and spare.paths:
+            findings.skipped[f"in {spare.folder.name!r}, as the test folder is {test.folder.name!r}"] = len(spare.paths)
+    for folder in layout.unused:
+        findings.warn(f"{folder.path} is left out, since it is neither the training nor the test folder.")
+    _check_classes(train, test, findings)
+    return train, test, sorted({*train_tables, *test_tables})
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _LITTER]
-    return sorted(kept, key=lambda entry: entry.name)
+def _divided(listing: Listing, held: set[int]) -> tuple[Listing, Listing]:
+    parts = Listing(listing.folder, others=listing.others), Listing(listing.folder)
+    for place, (path, name) in enumerate(zip(listing.paths, listing.names, strict=True)):
+        parts[place in held].paths.append(path)
+        parts[place in held].names.append(name)
+    return parts
 
 
-def _files(entries: list[os.DirEntry[str]], seen: set[Path]) -> Iterator[str]:
-    for entry in entries:
-        if not entry.is_dir():
-            yield entry.path
-        elif (real := Path(entry.path).resolve()) not in seen:  # A link may lead back up the tree.
-            seen.add(real)
-            yield from _files(_entries(entry.path), seen)
+def _check_classes(train: Listing, test: Listing, findings: Findings) -> None:
+    for group in spellings(sorted(train.classes)).values():
+        if len(group) > 1:
+            names = " and ".join(map(repr, group))
+            findings.warn(f"{names} in {train.folder.path} are separate classes. If they are one, join the folders.")
+    if train.classes and test.classes and train.classes.isdisjoint(test.classes):
+        problem = f"No class is shared by {train.folder.path} and {test.folder.path}"
+        if len(test.classes) == 1:
+            findings.remarks.append(f"{problem}, whose pictures are all in {min(test.classes)!r} and get no class.")
+            test.names = [None] * len(test.paths)
+        else:
+            findings.warn(f"{problem}: one has {min(train.classes)!r}, and the other {min(test.classes)!r}.")
 
 
-def _list_pictures(folder: str) -> Listing:
-    listing: Listing = []
-    skipped: Counter[str] = Counter()
-    seen = {Path(folder).resolve()}
-    for entry in _entries(folder):
-        # macOS stores an accent as a character of its own, and other systems do not.
-        name = unicodedata.normalize("NFC", entry.name) if entry.is_dir() else None
-        for path in _files([entry], seen):
-            suffix = os.path.splitext(path)[1].lower()  # noqa: PTH122 (pathlib is slow on 50,000 files)
-            if suffix in SUFFIXES:
-                listing.append((path, name))
-            elif not path.endswith(_SIDE_FILES):
-                skipped[suffix or "no suffix"] += 1
-    if skipped:
-        kinds = ", ".join(f"{count} x {suffix}" for suffix, count in skipped.most_common(5))
-        log.warning("Skipped files in %s that are not in a picture format: %s.", folder, kinds)
-    return listing
+def _count_skipped(root: Path, others: list[str], tables: list[Path], findings: Findings) -> None:
+    used = set(map(str, tables))
+    skipped = (path for path in others if not path.endswith(_SIDE_FILES) and path not in used)
+    suffixes = Counter(os.path.splitext(path)[1].lower() or "no suffix" for path in skipped)  # noqa: PTH122 (speed)
+    findings.skipped.update({f"not in a picture format ({suffix})": count for suffix, count in suffixes.items()})
+    if suffixes:
+        kinds = ", ".join(f"{count} x {suffix}" for suffix, count in suffixes.most_common(5))
+        log.warning("Skipped files in %s that are not in a picture format: %s.", root, kinds)

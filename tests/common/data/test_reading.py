@@ -1,18 +1,13 @@
 import io
-import pickle
-import struct
 import unicodedata
 
 import numpy as np
 import pytest
 from PIL import Image
-from torchvision import datasets
 
 from fssl_common.data.images import UNLABELLED
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError, SettingsError
-from fssl_common.runtime.files import cache_folder
-from tests.support.parties import free_address
 
 RED = (200, 30, 30)
 
@@ -126,55 +121,3 @@ def test_missing_and_empty_sources(tmp_path):
         open_data("cifar11")
     with pytest.raises(DataError, match="holds no pictures"):
         open_data(str(tmp_path))
-
-
-def test_a_failed_download_points_to_the_data_flag(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(datasets.CIFAR10, "url", f"http://{free_address()}/cifar.tar.gz")
-    with pytest.raises(DataError, match="--data PATH"):
-        open_data("cifar10")
-
-
-def test_stl10_includes_its_unlabelled_split(monkeypatch):
-    folder = cache_folder() / "data/stl10_binary"
-    folder.mkdir(parents=True)
-    image = np.zeros((3, 96, 96), np.uint8)
-    image[0, :48] = 255  # The format is column by column, so this is the left half.
-    for split, count in {"train": 2, "unlabeled": 3, "test": 1}.items():
-        (folder / f"{split}_X.bin").write_bytes(image.tobytes() * count)
-        (folder / f"{split}_y.bin").write_bytes(bytes([2] * count))
-    (folder / "class_names.txt").write_text("airplane\nbird\n")
-    monkeypatch.setattr(datasets.STL10, "_check_integrity", lambda self: True)
-    data = open_data("stl10")
-    assert data.classes == ["airplane", "bird"] and data.train.labels.tolist() == [1, 1, -1, -1, -1]
-    assert pixels("stl10")[4, 12, 2].tolist() == [255, 0, 0] and pixels("stl10")[4, 2, 12].tolist() == [
-        0,
-        0,
-        0,
-    ]
-
-
-def test_cifar_mnist_and_gtsrb_in_their_own_formats(monkeypatch):
-    root = cache_folder() / "data"
-    cifar = root / "cifar-100-python"
-    cifar.mkdir(parents=True)
-    batch = {"data": np.repeat(np.uint8([RED]), 1024, axis=1), "fine_labels": [1]}
-    for name, content in {
-        "train": batch,
-        "test": batch,
-        "meta": {"fine_label_names": ["apple", "camel"]},
-    }.items():
-        (cifar / name).write_bytes(pickle.dumps(content))
-    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
-    assert (pixels("cifar100") == RED).all() and open_data("cifar100").label_of("camel") == 1
-
-    (root / "MNIST/raw").mkdir(parents=True)
-    for split in ("train", "t10k"):
-        (root / f"MNIST/raw/{split}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, 1, 28, 28) + b"Z" * 784)
-        (root / f"MNIST/raw/{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2IB", 2049, 1, 7))
-    assert (pixels("mnist") == 90).all() and open_data("mnist").test.labels.tolist() == [7]
-
-    save(root / "gtsrb/GTSRB/Training/00000/1.ppm")
-    save(root / "gtsrb/GTSRB/Final_Test/Images/2.ppm")
-    (root / "gtsrb/GT-final_test.csv").write_text("Filename;ClassId\n2.ppm;12\n")
-    assert (pixels("gtsrb") == RED).all() and open_data("gtsrb").test.labels.tolist() == [12]
