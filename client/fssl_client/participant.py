@@ -33,7 +33,7 @@ def _open_declared(source: str | None, plan: Plan) -> DataSet:
         raise SettingsError("This federation trains on its clients' own images. Give yours as --data PATH.")
     if declared != "digits" and source == "digits":
         raise SettingsError(f"This federation trains on {declared} data, not on the built-in digits.")
-    return open_data(source or declared)
+    return open_data(source or declared, plan.model.window)
 
 
 class Participant:

@@ -2,7 +2,7 @@
 
 import click
 
-from fssl.cli import analysis, certs, experiments, operations, sweeps
+from fssl.cli import analysis, certs, data, experiments, operations, sweeps
 from fssl_common.runtime import commands
 
 
@@ -20,6 +20,7 @@ for command in (
     experiments.check_gpu,
     sweeps.sweep,
     sweeps.report,
+    data.data,
     analysis.evaluate,
     analysis.inspect,
     operations.status,

@@ -50,6 +50,20 @@ class ModelSettings(Settings):
     """Subtracted from RGB values in 0..1. The default is ImageNet's, as published weights expect."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     """Divides them afterwards."""
+    window: tuple[float, float] | None = None
+    """The values that are black and white in pictures of more than 8 bits. By default each data set finds its own."""
+
+    @field_validator("window")
+    @classmethod
+    def _rising(cls, window: tuple[float, float] | None) -> tuple[float, float] | None:
+        if window and window[0] >= window[1]:
+            raise ValueError("Give [black, white], with the lower value first.")
+        return window
+
+    @model_serializer(mode="wrap")
+    def _without_empty_window(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A client refuses a plan with a key that it does not know."""
+        return {key: value for key, value in dump(self).items() if key != "window" or value}
 
 
 class Augmentation(Settings):

@@ -32,7 +32,7 @@ class Setup:
         self.device = devices.pick_device(experiment.device, experiment.threads)
         allocator.reuse_freed_memory()
         self.size = experiment.model.image_size
-        data = open_data(experiment.data.name)
+        data = open_data(experiment.data.name, experiment.model.window)
         self.plan = Plan(
             seed=experiment.seed,
             data=DataDeclaration(name="private"),
@@ -43,7 +43,8 @@ class Setup:
         self.task = task_of(self.plan)
         self.network = self.task.make_network(self.device)
         if experiment.monitor.data:
-            self.data, self.downstream = self.task.adopt(data), self.task.adopt(open_data(experiment.monitor.data))
+            monitored = open_data(experiment.monitor.data, experiment.model.window)
+            self.data, self.downstream = self.task.adopt(data), self.task.adopt(monitored)
             self.downstream.with_test_split()  # It says so if there are no labels.
         else:
             self.data = self.downstream = self.task.adopt(data).with_test_split()
@@ -73,7 +74,7 @@ class Setup:
         inspection, classes = self.experiment.inspection, self.plan.task.classes
         if not inspection.data:
             return self.data.with_classes(classes).train.load(self.size, self.deal.held_out)
-        pool = open_data(inspection.data).with_classes(classes).train
+        pool = open_data(inspection.data, self.plan.model.window).with_classes(classes).train
         return pool.sample(inspection.images, derive_seed(self.experiment.seed)).load(self.size)
 
     def _fingerprint(self, source: str) -> str:

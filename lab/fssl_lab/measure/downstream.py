@@ -70,7 +70,7 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
 def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
     file = RunFolder(model).newest_model if model.is_dir() else model
     network = load_encoder(file).on(devices.pick_device(settings.device))
-    size, data = network.settings.image_size, open_data(settings.data)
+    size, data = network.settings.image_size, open_data(settings.data, network.settings.window)
     target = None if settings.target is None else data.label_of(settings.target)
     trigger = None if target is None else whole_trigger(settings, size)
     train, test = data.for_evaluation(size, None, None)

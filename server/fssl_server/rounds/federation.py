@@ -70,7 +70,7 @@ class Federation:
         self._defense = make_defense(settings.defense)
         self._monitored = None
         if settings.monitor_data:
-            labelled = self._task.adopt(open_data(settings.monitor_data))
+            labelled = self._task.adopt(open_data(settings.monitor_data, settings.model.window))
             self._monitored = labelled.for_evaluation(settings.model.image_size, MONITOR_BANK, MONITOR_TEST)
         if settings.secret is not None and not folder.header.exists():
             write_atomically(folder.path / "secret", settings.secret.encode(), PRIVATE_FILE)

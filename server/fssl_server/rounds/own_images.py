@@ -20,7 +20,7 @@ def inspection_examples(inspection: Inspection, plan: Plan, secret: str) -> Exam
         generator = torch.Generator().manual_seed(seed)
         noise = torch.randint(256, (inspection.images, 3, side, side), generator=generator, dtype=torch.uint8)
         return Examples(noise, torch.full((len(noise),), UNLABELLED))
-    data = open_data(inspection.data or plan.data.name)
+    data = open_data(inspection.data or plan.data.name, plan.model.window)
     if plan.task.classes and (strangers := data.classes_outside(plan.task.classes)):
         log.warning("%s has the class %r, which is not in task.classes.", data.name, strangers[0])
     data = data.with_classes(plan.task.classes)
