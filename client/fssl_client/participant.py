@@ -60,7 +60,11 @@ class Participant:
         self._task = task_of(plan)
         _check_declared(settings.data if dataset is None else "a Dataset", plan)
         labelled = self._task.uses_labels or settings.role == "malicious"
-        data = open_data(settings.data or plan.data.name) if dataset is None else open_dataset(dataset, labelled)
+        data = (
+            open_data(settings.data or plan.data.name, plan.model.window)
+            if dataset is None
+            else open_dataset(dataset, labelled)
+        )
         self._data = self._task.adopt(data)
         if settings.role == "malicious":
             self._trainer = make_attack(settings, self._data, self._task)

@@ -31,13 +31,14 @@ class Setup:
         self.experiment = experiment
         self.device = devices.pick_device(experiment.device, experiment.threads)
         self.size = experiment.model.image_size
-        data = open_data(experiment.data.name)
+        data = open_data(experiment.data.name, experiment.model.window)
         shared = {key: getattr(experiment, key) for key in Plan.model_fields}
         self.plan = settled(Plan.model_validate(shared | {"data": "private"}), lambda: data.classes)
         self.task = task_of(self.plan)
         self.network = self.task.make_network(self.device)
         if experiment.monitor.data:
-            self.data, self.downstream = self.task.adopt(data), self.task.adopt(open_data(experiment.monitor.data))
+            monitored = open_data(experiment.monitor.data, experiment.model.window)
+            self.data, self.downstream = self.task.adopt(data), self.task.adopt(monitored)
             self.downstream.with_test_split()  # It says so if there are no labels.
         else:
             self.data = self.downstream = self.task.adopt(data).with_test_split()
@@ -68,7 +69,7 @@ class Setup:
         inspection, classes = self.experiment.inspection, self.task.class_names
         if not inspection.data:
             return self.data.with_classes(classes).train.load(self.size, self.deal.held_out)
-        pool = open_data(inspection.data).with_classes(classes).train
+        pool = open_data(inspection.data, self.plan.model.window).with_classes(classes).train
         return pool.sample(inspection.images, derive_seed(self.experiment.seed)).load(self.size)
 
     def _fingerprint(self, source: str) -> str:

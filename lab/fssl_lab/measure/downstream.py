@@ -14,7 +14,8 @@ from fssl_client.attacks.references import named_class
 from fssl_client.triggers.patterns import whole_trigger
 from fssl_client.triggers.settings import TriggerSettings
 from fssl_common import registry
-from fssl_common.data.images import DataSet, Examples, class_key
+from fssl_common.data.classes import class_places
+from fssl_common.data.images import DataSet, Examples
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.evaluation import knn_classifier
@@ -75,7 +76,7 @@ def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
         registry.add_file(plugin)
     file = RunFolder(model).newest_model if model.is_dir() else model
     network = load_encoder(file).on(devices.pick_device(settings.device))
-    size, data = network.settings.image_size, open_data(settings.data)
+    size, data = network.settings.image_size, open_data(settings.data, network.settings.window)
     named = named_class(data, settings.target)
     target = None if named is None else data.label_of(named)
     trigger = None if target is None else whole_trigger(settings, size)
@@ -95,9 +96,10 @@ def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
 def own_classifier(file: Path, data: DataSet, device: torch.device) -> Callable[[Tensor], Tensor]:
     """It answers in the labels of `data`. A class that the data lacks is a wrong answer."""
     network, classes = load_classifier(file)
-    places = {class_key(name): label for label, name in enumerate(data.classes)}
-    labels = torch.tensor([places.get(class_key(name), len(places)) for name in classes])
-    if (labels == len(places)).all():
+    labels = torch.tensor(
+        [len(data.classes) if place is None else place for place in class_places(classes, data.classes)]
+    )
+    if (labels == len(data.classes)).all():
         raise DataError(f"{data.name} has none of the model's classes, such as {classes[0]!r}.")
     return lambda images: labels[predictions(network.on(device), images).cpu()]
 

@@ -102,7 +102,7 @@ class Federation:
         self._task = task_of(settings.plan)
         self._monitored = None
         if settings.monitor_data:
-            labelled = self._task.adopt(open_data(settings.monitor_data))
+            labelled = self._task.adopt(open_data(settings.monitor_data, settings.model.window))
             self._monitored = labelled.for_evaluation(settings.model.image_size, MONITOR_BANK, MONITOR_TEST)
         secret = secret_of(folder, settings)
         own = inspection_examples(settings.inspection, self._task, secret)
