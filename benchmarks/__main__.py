@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import parts, rounds, rules, starts, training
+from benchmarks import parts, rounds, rules, starts, streaming, training
 from benchmarks.measuring import Setup
 from fssl_common.runtime import devices
 from fssl_common.runtime.limits import usable_cores
@@ -20,6 +20,7 @@ GROUPS = {
     "epoch": training.epoch,
     "step": training.step,
     "start": starts.starts,
+    "streaming": streaming.streaming,
     "parts": parts.parts,
 }
 

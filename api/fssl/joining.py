@@ -39,8 +39,11 @@ class Client:
         >>> scans = torch.utils.data.TensorDataset(torch.rand(16, 1, 40, 40))
         >>> def train(network, job):
         ...     optimizer = torch.optim.SGD(network.train().parameters(), lr=0.01)
-        ...     job.task.loss(network, job.examples, job.generator("views")).backward()
-        ...     optimizer.step()
+        ...     generator = job.generator("training")
+        ...     for batch in job.task.batches(job.examples, generator):
+        ...         optimizer.zero_grad()
+        ...         job.task.loss(network, batch, generator).backward()
+        ...         optimizer.step()
         >>> server = fssl.Server(listen="127.0.0.1:0", run_dir="runs/scans", data="private", inspection_data="noise",
         ...                      defense="fedavg", min_clients=1, rounds=2)
         >>> encoder = fssl.Client(server.address, data=scans, train=train, id="north").run()

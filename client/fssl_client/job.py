@@ -22,7 +22,7 @@ class Job:
     task: Task
     """Its `plan.training` has the operator's epochs, batch size and rate, and its `train` is the honest loop."""
     examples: Examples
-    """`images` (N, 3, size, size) as uint8 and their `labels`, on the training device. Indexing gives a batch."""
+    """`images` as uint8 and their `labels`, on the training device. `task.batches` goes through them."""
     on_step: OnStep | None = None
     """Call it with the steps done and the steps in all. It shows progress, and raises once the round is over."""
 

@@ -1,6 +1,7 @@
 """A client without its network link: its images, its trainer, and one round of training."""
 
 import logging
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fssl_common import registry
 from fssl_common.data.images import Examples
 from fssl_common.data.partition import deal
 from fssl_common.data.sources import open_data
+from fssl_common.data.streams import Stream, load_or_stream
 from fssl_common.data.torch_datasets import open_dataset
 from fssl_common.errors import DataError, LinkError, RoundError, SettingsError
 from fssl_common.models.weights import Weights, layout_mismatch, prefixed, serialize, under
@@ -76,7 +78,9 @@ class Participant:
 
     @property
     def samples(self) -> int:
-        return len(self._examples) if self._examples else 0
+        """How many images a round trains on."""
+        training, count = self.plan.training, len(self._examples) if self._examples else 0
+        return min(count, training.max_steps * training.batch_size) if training.max_steps else count
 
     def take_seat(self, seat: int) -> None:
         """A client with neither images nor a shard of its own gets the shard of its seat."""
@@ -139,5 +143,8 @@ class Participant:
             source = f"shard {shard} of {source}"
         if len(split) < self._task.min_images:
             raise DataError(f"Training needs at least {self._task.min_images} images; {source} has {len(split)}.")
-        self._examples = split.load(self.plan.model.image_size)
-        log.info("Loaded %d images from %s. Device: %s.", len(split), source, devices.describe(self.device))
+        # An attack stamps and embeds all of its images at once.
+        room = math.inf if self._settings.role == "malicious" else self._settings.memory_gib * 2**30
+        self._examples = load_or_stream(split, self.plan.model.image_size, room)
+        verb = "Streaming" if isinstance(self._examples, Stream) else "Loaded"
+        log.info("%s %d images from %s. Device: %s.", verb, len(split), source, devices.describe(self.device))

@@ -3,7 +3,7 @@
 import secrets
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from fssl_client.attacks.settings import AttackSettings
 from fssl_common.runtime.commands import DEFAULT_ADDRESS
@@ -20,6 +20,8 @@ class ClientSettings(Settings):
     """This client's images: a folder or an .npz file. By default a shard of the federation's named data set."""
     shard: NonNegativeInt | None = None
     """Which shard; by default the next in order of joining. With `data`, a shard of that and not all of it."""
+    memory_gib: NonNegativeFloat = 4
+    """Images that would take more than this, once resized, are read from their files for each step."""
     device: DeviceName = "auto"
     """Where training runs."""
     threads: PositiveInt | None = None

@@ -1,7 +1,7 @@
 """A data set lists its images at once, and decodes only those that are asked for."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -38,7 +38,7 @@ class Examples:
     """int64, (N,). UNLABELLED where there is none."""
 
     def __len__(self) -> int:
-        return len(self.images)
+        return len(self.labels)
 
     def __getitem__(self, index: Tensor | slice) -> "Examples":
         return Examples(self.images[index], self.labels[index])
@@ -48,6 +48,10 @@ class Examples:
 
     def to(self, device: torch.device) -> "Examples":
         return Examples(self.images.to(device), self.labels.to(device))
+
+    def in_batches(self, batches: Sequence[Tensor]) -> Iterator["Examples"]:
+        """The examples at each of these indices in turn."""
+        return (self[batch] for batch in batches)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A `torch.utils.data.Dataset` as a data set. Its items are pictures, or pairs of a picture and a label."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from fssl_common.data.classes import in_numeric_order
 from fssl_common.data.images import UNLABELLED, DataSet, Indices, Split
 from fssl_common.data.pictures import to_pixels
 from fssl_common.errors import DataError
@@ -22,12 +24,16 @@ def open_dataset(dataset: Any, labelled: bool) -> DataSet:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise DataError(f"Give a path, or a Dataset with __len__ and __getitem__, which {name} lacks.")
 
+    one_at_a_time = threading.Lock()
+
     def read(indices: Indices, size: int) -> Iterator[NDArray[np.uint8]]:
         for index in indices.tolist():
-            yield to_pixels(_picture(_parts(dataset[index])[0], f"Item {index} of {name}"), size)
+            with one_at_a_time:  # A Dataset need not be safe for threads.
+                item = dataset[index]
+            yield to_pixels(_picture(_parts(item)[0], f"Item {index} of {name}"), size)
 
     names = _class_names(dataset) if labelled else [None] * len(dataset)
-    classes = sorted({name for name in names if name is not None}, key=lambda n: (int(n) if n.isdecimal() else -1, n))
+    classes = in_numeric_order(name for name in set(names) if name is not None)
     labels = {None: UNLABELLED} | {name: label for label, name in enumerate(classes)}
     return DataSet(name, classes, Split(np.array([labels[n] for n in names], np.int64), read), None, lambda: name)
 

@@ -7,9 +7,7 @@ from pydantic import (
     Field,
     PositiveFloat,
     PositiveInt,
-    SerializerFunctionWrapHandler,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
@@ -63,11 +61,6 @@ class ModelSettings(Settings):
             raise ValueError("Give [black, white], with the lower value first.")
         return window
 
-    @model_serializer(mode="wrap")
-    def _without_empty_window(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A client refuses a plan with a key that it does not know."""
-        return {key: value for key, value in dump(self).items() if key != "window" or value}
-
 
 class Augmentation(Settings):
     crop_area: tuple[PositiveFloat, PositiveFloat] = (0.2, 1.0)
@@ -110,6 +103,8 @@ class TaskChoice(Choice):
 class Training(Settings):
     epochs: int = Field(default=5, ge=0, le=10_000)
     """Passes over a client's images in a round."""
+    max_steps: PositiveInt | None = None
+    """A client's round ends after this many steps, so that a large site does not hold the others up."""
     batch_size: int = Field(default=32, ge=2)
     """The most images in a step. An epoch's batches are equally large, and no image is dropped."""
     learning_rate: PositiveFloat = 0.002

@@ -1,7 +1,7 @@
 """What a task is, and the one honest training loop."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -19,7 +19,7 @@ from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
 from fssl_common.settings.plan import Plan, TaskChoice
 from fssl_common.settings.plugins import Plugin
-from fssl_common.tasks.batches import OnStep, batches
+from fssl_common.tasks.batches import OnStep, shuffled
 
 
 class Task(Plugin):
@@ -124,6 +124,16 @@ class Task(Plugin):
         # Past nn.Module's own assignment, which would put it into the state dict.
         vars(network)["local"] = None if local is None else local.to(network.device)
 
+    def batches(
+        self, examples: Examples, generator: torch.Generator, epochs: int | None = None, on_step: OnStep | None = None
+    ) -> Iterator[Examples]:
+        """A round's worth, by the plan's epochs, batch size and cap on the steps."""
+        training = self.plan.training
+        epochs = training.epochs if epochs is None else epochs
+        return shuffled(
+            examples.in_batches, len(examples), training.batch_size, epochs, generator, on_step, training.max_steps
+        )
+
     def train(
         self,
         network: Network,
@@ -137,9 +147,8 @@ class Task(Plugin):
         trained = nn.ModuleList([network] if network.local is None else [network, network.local]).train()
         optimizer = self.optimizer([p for p in trained.parameters() if p.requires_grad], training.learning_rate)
         loss = torch.zeros(())
-        epochs = training.epochs if epochs is None else epochs
-        for batch in batches(len(examples), training.batch_size, epochs, generator, on_step):
-            loss = self.loss(network, examples[batch], generator)
+        for batch in self.batches(examples, generator, epochs, on_step):
+            loss = self.loss(network, batch, generator)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
