@@ -7,7 +7,7 @@ FLOWER := .venv-flower
 DATA ?= cifar10
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Ifssl_common/wire=proto/fssl/v1 fssl_common/wire/federation.proto
 
-.PHONY: install demo test test-cluster benchmarks lint stubs check-stubs
+.PHONY: install demo test test-cluster benchmarks tables lint stubs check-stubs
 
 install: $(VENV)/.installed
 
@@ -23,11 +23,15 @@ test-cluster: install
 benchmarks: install $(FLOWER)/.installed
 	$(BIN)/python -m benchmarks --flower $(FLOWER) --data '$(DATA)'
 
+tables: install
+	$(BIN)/python -m benchmarks.tables
+
 lint: install check-stubs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m benchmarks.tables --check
 
 stubs: $(GENERATOR)/.installed
 	$(PROTOC) --python_out=common --pyi_out=common --grpc_python_out=common

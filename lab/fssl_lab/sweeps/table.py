@@ -54,7 +54,7 @@ class SweepState(BaseModel):
                 rows[-1].append(self._cell(cells.get(row + column, [])))
                 if self.paper:
                     published = self.paper.get(LABEL_JOINER.join(row + column), [])
-                    rows[-1].append(" / ".join(f"{figure:.1f}" for figure in published) or "-")
+                    rows[-1].append(" / ".join(f"{value:.1f}" for value in published) or "-")
         return headings, rows
 
     def text(self) -> str:
@@ -63,16 +63,16 @@ class SweepState(BaseModel):
     def _cell(self, results: list[Result]) -> str:
         if not results:
             return "no result"
-        figures = [_figure(metric, results) for metric in self.metrics]
+        figures = [figure(metric, results) for metric in self.metrics]
         notes = [f"n={len(results)}"] * (len(results) > 1)
         notes += dict.fromkeys(filter(None, (result.summary.note for result in results)))
         return " / ".join(figures) + (f" ({'; '.join(notes)})" if notes else "")
 
 
-def _figure(metric: str, results: list[Result]) -> str:
+def figure(metric: str, results: list[Result]) -> str:
     is_count = metric == "rounds_to_learn"
-    figures = [getattr(result.summary, metric) for result in results]
-    values = [figure * (1 if is_count else 100) for figure in figures if figure is not None]
+    found = [getattr(result.summary, metric) for result in results]
+    values = [value * (1 if is_count else 100) for value in found if value is not None]
     if not values:
         return "never" if is_count and any(r.summary.asr_new is not None for r in results) else "-"
     spread = f" ± {stdev(values):.1f}" if len(values) > 1 else ""

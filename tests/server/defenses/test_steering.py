@@ -13,6 +13,7 @@ class World:
     """Honest sites send noise, and pull each tensor back towards its start by `spring` of the way."""
 
     def __init__(self, spring=0.0, defense="fedavg"):
+        torch.manual_seed(0)
         self.module = nn.Sequential(nn.Linear(100, 40), nn.BatchNorm1d(40), nn.PReLU(), nn.Linear(40, 2))
         self.module.register_buffer("constant", torch.ones(3))
         self.start = self.base = {name: tensor.clone() for name, tensor in self.module.state_dict().items()}
@@ -54,7 +55,7 @@ def test_a_veteran_among_newcomers_enters():
 @pytest.mark.parametrize("defense", ["fedavg", "median"])
 @pytest.mark.parametrize("name", ["0.weight", "0.bias", "1.weight", "2.weight", "3.bias"])
 def test_a_steady_push_is_named_and_held_to_a_share_of_itself(name, defense):
-    world, push = World(defense=defense), (3 if World().base[name].numel() > 2 else 10) * STEP
+    world, push = World(defense=defense), 4 * STEP
     verdicts = [world.round("ab", slow=world.pushed(name, push))["slow"] for _ in range(60)]
     rejected = [verdict for verdict in verdicts if not verdict.accepted]
     assert len(rejected) > 0.2 * len(verdicts) and all(f"its changes to {name} add up" in v.reason for v in rejected)
