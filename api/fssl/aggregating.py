@@ -110,6 +110,10 @@ class Aggregator:
         Raises:
             FsslError: `base` does not fit the module, there are too few uploads for the rule, or the rule failed.
         """
+        if not isinstance(uploads, Mapping) or not all(isinstance(each, Mapping) for each in (base, *uploads.values())):
+            raise DataError("Give the base as a state dict, and the uploads as a dict of state dicts by client.")
+        if samples and (uncounted := uploads.keys() - samples.keys()):
+            raise DataError(f"`samples` has no count for {min(map(str, uncounted))}.")
         weights, needed = _on_cpu(base), self._aggregator.min_uploads
         if problem := layout_mismatch(self._network.state_dict(), weights) or next(
             filter(None, map(unusable_value, weights, weights.values())), None
@@ -118,19 +122,29 @@ class Aggregator:
         if len(uploads) < needed:
             raise DataError(f"{self._settings.defense.name} needs {needed} uploads, and there are {len(uploads)}.")
         admitted, verdicts = self._admit(weights, uploads, samples or {})
-        if len(admitted) < needed and len(admitted) <= len(uploads) / 2:
+        if (
+            len(admitted) < needed and len(admitted) <= len(uploads) / 2
+        ):  # A majority is honest, and can do without the rest.
             return AggregationResult(dict(base), dict.fromkeys(uploads, _TOO_FEW) | verdicts, _TOO_FEW.reason)
-        stand_ins = [Upload(client, weights, prior=0) for client in verdicts][: max(0, needed - len(admitted))]
-        result = self._aggregator.aggregate(self._round + 1, weights, admitted + stand_ins)
+        result = self._aggregator.aggregate(self._round + 1, weights, admitted)
         self._round += 1
         for v in result.verdicts:
-            judged = ClientVerdict(v.accepted, v.explanation, v.weight, v.score, result.evidence.get(v.client))
-            verdicts.setdefault(v.client, judged)
+            verdicts[v.client] = ClientVerdict(
+                v.accepted, v.explanation, v.weight, v.score, result.evidence.get(v.client)
+            )
         return AggregationResult(
             {name: result.weights[name].to(torch.as_tensor(tensor).device, copy=True) for name, tensor in base.items()},
             {client: verdicts[str(client)] for client in uploads},
             result.model_kept or (result.health.warning if result.health else None),
         )
+
+    def state(self) -> dict[str, Tensor]:
+        """What it remembers of earlier rounds. Save it with your checkpoint, and give the same `secret` to resume."""
+        return self._aggregator.state() | {"round": torch.tensor(self._round)}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        self._aggregator.restore(dict(state))
+        self._round = int(state["round"])
 
     def _admit(
         self, base: Weights, uploads: Mapping[str, Mapping[str, Tensor]], samples: Mapping[str, int]

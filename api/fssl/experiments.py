@@ -95,6 +95,8 @@ def sweep(
     variants: dict[str, Tree] = {}
     labels: dict[str, list[Any]] = {}
     for axis, values in axes.items():
+        if isinstance(values, str | Plugin):
+            raise SettingsError(f"Give the axis {axis} a list of values.")
         key = SHORT_NAMES.get(axis, axis)
         for value in values:
             if callable(value) or isinstance(value, Plugin):

@@ -1,11 +1,13 @@
 """One client's work in one round, and the honest way to do it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from fssl_common.data.images import Examples
+from fssl_common.errors import SettingsError
 from fssl_common.models.network import Network
 from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
@@ -32,8 +34,17 @@ class Job:
         return devices.generator(self.examples.images.device, seed)
 
 
-Trainer = Callable[[Network, Job], None]
+Trainer = Callable[[Network, Job], object]
 """Turns the global model, in place, into the model to upload."""
+
+
+def check_in_place(returned: object, network: Network) -> None:
+    """A trainer that hands its work back would upload the global model unchanged."""
+    is_weights = isinstance(returned, Mapping) and returned.keys() & network.sharing.keys()
+    if is_weights or (isinstance(returned, nn.Module) and returned not in set(network.modules())):
+        raise SettingsError(
+            "Train the given network in place, or load the result into it. What is returned is not used."
+        )
 
 
 def train_honestly(network: Network, job: Job, epochs: int | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import safetensors.torch
 
 from fssl_client.attacks.base import make_attack
-from fssl_client.job import Job, Trainer, train_honestly
+from fssl_client.job import Job, Trainer, check_in_place, train_honestly
 from fssl_client.memory import Memory
 from fssl_client.settings import ClientSettings
 from fssl_common import registry
@@ -124,9 +124,8 @@ class Participant:
         if network.local is not None and kept:
             network.local.load_state_dict(under("local.", kept))
         # The images leave a GPU between rounds, since other clients may share it.
-        self._trainer(
-            network, Job(round_number, self._settings.id, self._task, self._examples.to(self.device), on_step)
-        )
+        job = Job(round_number, self._settings.id, self._task, self._examples.to(self.device), on_step)
+        check_in_place(self._trainer(network, job), network)
         trained = network.state_dict()
         local = prefixed("network.", network.part(trained, "local"))
         local |= prefixed("local.", {} if network.local is None else network.local.state_dict())

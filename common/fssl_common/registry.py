@@ -5,20 +5,19 @@ The last two are then known in this process by their bare name, which is all tha
 """
 
 import hashlib
-import inspect
 import re
 import sys
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, Literal, get_args
 
 from fssl_common.errors import SettingsError, unknown_name
+from fssl_common.runtime.code_fingerprint import code_fingerprint
 
 Kind = Literal["defense", "attack", "task", "encoder"]
 
@@ -72,7 +71,7 @@ def add(kind: Kind, plugin: Any, code: str | None = None) -> str:
             return entry.name
     if not name.isidentifier():
         raise SettingsError(f"The {kind} {plugin!r:.80} has no name. Give a class, or a function made with `def`.")
-    return _keep(name, Own(plugin, code or _digest(repr(list(_bytecode(plugin, set()))).encode())))
+    return _keep(name, Own(plugin, code or code_fingerprint(plugin)))
 
 
 def add_file(name: str) -> str:
@@ -81,12 +80,11 @@ def add_file(name: str) -> str:
         raise SettingsError(f"A plug-in from a file is given as FILE.py:Name, which {name!r} is not.")
     if not path.is_file():
         raise SettingsError(f"There is no file {path}, from which {bare(name)} should come.")
-    source = path.read_bytes()
-    module = _run(path.resolve(), source)
+    module = _run(path.resolve(), path.read_bytes())
     if not hasattr(module, bare(name)):
         defined = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]
         raise unknown_name(f"name in {path}", bare(name), defined)
-    return _keep(bare(name), Own(getattr(module, bare(name)), _digest(source)))
+    return _keep(bare(name), _own_in(module, bare(name)))
 
 
 def code_of(kind: Kind, name: str) -> str | None:
@@ -112,7 +110,7 @@ def _keep(name: str, plugin: Own) -> str:
 
 @cache
 def _run(path: Path, source: bytes) -> ModuleType:
-    module = ModuleType(f"{path.stem}_{_digest(source)}")
+    module = ModuleType(f"plugin_{_digest(source)}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     if str(path.parent) not in sys.path:  # As a script does, it may import the files beside it.
@@ -122,38 +120,17 @@ def _run(path: Path, source: bytes) -> ModuleType:
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" in line {lines[-1]}" if lines else ""
-        raise SettingsError(f"{path} fails{where}: {type(error).__name__}: {error}") from error
+        untyped = re.search(r"non-annotated attribute was detected: `(\w+) = (.*?)`", str(error))
+        cause = f"a setting needs a type, as in `{untyped[1]}: float = {untyped[2]}`" if untyped else None
+        raise SettingsError(f"{path} fails{where}: {cause or f'{type(error).__name__}: {error}'}") from error
     return module
 
 
-def _bytecode(thing: Any, seen: set[int]) -> Iterator[object]:
-    """Of a class or function, and of what it uses from its module. A notebook has no file to compare."""
-    if isinstance(thing, int | float | str | tuple) and " at 0x" not in repr(thing):
-        yield thing
-    elif id(thing) not in seen:
-        seen.add(id(thing))
-        parts: list[Any] = []
-        if isinstance(thing, CodeType):
-            yield thing.co_code, thing.co_names
-            parts = list(thing.co_consts)
-        elif inspect.isfunction(thing := getattr(thing, "__func__", thing)):
-            used = [thing.__globals__.get(name) for name in _names(thing.__code__)]
-            parts = [
-                thing.__code__,
-                *(u for u in used if getattr(u, "__module__", thing.__module__) == thing.__module__),
-            ]
-        elif inspect.isclass(thing):
-            classes = [base for base in thing.__mro__ if base.__module__ == thing.__module__]
-            parts = [part for base in classes for part in vars(base).values() if inspect.isroutine(part)]
-        for part in parts:
-            yield from _bytecode(part, seen)
-
-
-def _names(code: CodeType) -> list[str]:
-    return [
-        *code.co_names,
-        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
-    ]
+@cache
+def _own_in(module: ModuleType, name: str) -> Own:
+    """Once for each version of the file, since running a plug-in may change what it keeps."""
+    plugin = getattr(module, name)
+    return Own(plugin, _digest(f"{module.__name__} {code_fingerprint(plugin)}".encode()))
 
 
 def _digest(content: bytes) -> str:

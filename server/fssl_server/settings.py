@@ -55,6 +55,8 @@ class Aggregation(Settings):
     """Weights by id, in place of `weighting`. An id that is not listed has 1."""
     step_size: PositiveFloat = 1
     """The server's eta: the model moves this many times the way to the defense's aggregate."""
+    health_check: bool = True
+    """Measure each new model on the server's images, and commit none that has collapsed."""
     stop_on_defense_error: bool = False
     """If the defense raises, stop at once. By default an upload that provokes the error is looked for, and rejected."""
 

@@ -87,5 +87,17 @@ def test_a_round_that_the_rule_cannot_run_on_is_named():
     aggregator = fssl.Aggregator(MODULE, defense="krum")
     with pytest.raises(fssl.FsslError, match="needs 3 uploads"):
         aggregator.aggregate(BASE, {"north": UPLOADS["north"]})
+    with pytest.raises(fssl.FsslError, match="dict of state dicts"):
+        aggregator.aggregate(BASE, list(UPLOADS.values()))
+    with pytest.raises(fssl.FsslError, match="no count for east"):
+        aggregator.aggregate(BASE, UPLOADS, {"north": 1})
     with pytest.raises(fssl.FsslError, match="no state dict of the module"):
         aggregator.aggregate({}, UPLOADS)
+
+
+def test_its_memory_outlasts_a_restart():
+    unbroken, resumed = (fssl.Aggregator(MODULE, defense="foolsgold", settings={"secret": "s"}) for _ in range(2))
+    unbroken.aggregate(BASE, UPLOADS)
+    resumed.restore(unbroken.state())
+    twins = dict.fromkeys(("north", "south"), UPLOADS["west"]) | {"east": UPLOADS["east"]}
+    assert resumed.aggregate(BASE, twins).verdicts == unbroken.aggregate(BASE, twins).verdicts

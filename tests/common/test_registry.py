@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from fssl_common import registry
@@ -16,6 +19,7 @@ RULE = "import fssl\nclass Mine(fssl.Defense):\n"
         ("def (", "Mine", "SyntaxError"),
         (RULE + "    pass", "Mien", "Did you mean 'Mine'"),
         (RULE + "    pass", "Mine", "lacks the method aggregate"),
+        (RULE + "    share = 0.5", "Mine", "as in `share: float = 0.5`"),
         ("class Mine: pass", "Mine", "must be a subclass of fssl.Defense"),
         (RULE + "    name: str = ''\n    def aggregate(self, round): pass", "Mine", "cannot have a setting 'name'"),
         ("krum = 1", "krum", "already called 'krum'"),
@@ -28,12 +32,38 @@ def test_a_file_that_gives_no_plug_in_is_explained(tmp_path, source, name, compl
         make_defense(DefenseChoice(name=f"{tmp_path}/mine.py:{name}"))
 
 
-def test_an_objects_fingerprint_follows_its_code_and_not_its_address():
-    def code(body, helper="1", constant=2):
-        names = {"__name__": "notebook"}
-        exec(f"LIMIT = {constant}\ndef helper(): return {helper}\nclass Mine:\n    def f(self): return {body}", names)
-        return registry.code_of("defense", registry.add("defense", names["Mine"]))
+NOTEBOOK = """
+import functools, torch, fssl
+TABLE, WEIGHTS = {"a": [1]}, torch.tensor([2.0])
+def helper(x=3): return 4
+def make(enclosed):
+    class Mine(fssl.Attack):
+        constant = 5
+        _private: int = 6
+        @property
+        def looked_up(self): return 7
+        @torch.no_grad()
+        def plant(self, network, job):
+            return [helper() + TABLE["a"][0] + WEIGHTS + enclosed + 8 for _ in "a"]
+    return Mine
+Mine = make(9)
+"""
 
-    same = "[helper() + LIMIT for _ in 'a']"
-    assert code(same) == code(same)
-    assert len({code(same), code(same, helper="3"), code(same, constant=3), code(same.replace("+", "-"))}) == 4
+
+def test_an_objects_fingerprint_follows_all_that_it_uses_and_nothing_else():
+    def code(source):
+        exec(source, names := {"__name__": "notebook"})
+        return registry.code_of("attack", registry.add("attack", names["Mine"]))
+
+    assert code(NOTEBOOK) == code(f"unrelated = 1\n\n{NOTEBOOK}")
+    assert len({code(NOTEBOOK), *(code(NOTEBOOK.replace(digit, "77")) for digit in "123456789")}) == 10
+
+
+def test_a_files_fingerprint_follows_the_files_beside_it(tmp_path):
+    (tmp_path / "mine.py").write_text("import beside\ndef mine(): return beside.width()")
+    script = "from fssl_common import registry; print(registry.code_of('encoder', 'mine.py:mine'))"
+    codes = []
+    for width in (1, 1, 22):
+        (tmp_path / "beside.py").write_text(f"def width(): return {width}")
+        codes.append(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
+    assert codes[0] == codes[1] != codes[2]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fssl_client.attacks.references import References
 from fssl_client.attacks.settings import AttackSettings
-from fssl_client.job import Job, train_honestly
+from fssl_client.job import Job, check_in_place, train_honestly
 from fssl_client.memory import Memory
 from fssl_client.settings import ClientSettings
 from fssl_client.triggers.patterns import Trigger, planted_trigger
@@ -67,15 +67,15 @@ class Attack(Plugin):
         """Called once, before the client joins."""
 
     @abstractmethod
-    def plant(self, network: Network, job: Job) -> None:
-        """Turns the global model into a backdoored one."""
+    def plant(self, network: Network, job: Job) -> object:
+        """Turns the global model, in place, into a backdoored one."""
 
     def __call__(self, network: Network, job: Job) -> None:
         if not self.settings.is_active(job.round):
             train_honestly(network, job)
             return
         start = [parameter.detach().clone() for parameter in network.parameters()]
-        self.plant(network, job)
+        check_in_place(self.plant(network, job), network)
         self._scale_and_project(network, start)
 
     def reference(self, network: Network) -> Tensor:

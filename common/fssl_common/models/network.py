@@ -1,7 +1,7 @@
 """Preprocessing, encoder and head as one module."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -92,6 +92,10 @@ class Network(nn.Module):
                 continue
             is_parameter = isinstance(tensor, nn.Parameter)
             self.sharing[name] = "frozen" if is_parameter and not tensor.requires_grad else sharing_of(name)
+            if self.sharing[name] not in get_args(Sharing):
+                raise SettingsError(
+                    f"A tensor is shared, frozen or local, and not {self.sharing[name]!r} as {name} is."
+                )
             if is_parameter and self.sharing[name] == "frozen":
                 tensor.requires_grad_(False)
         return self

@@ -1,5 +1,6 @@
 """Where tensors live."""
 
+import errno
 import logging
 import platform
 import re
@@ -71,8 +72,10 @@ def release(device: torch.device) -> None:
 
 def is_shortage(error: BaseException) -> bool:
     """Whether the machine failed, and not the work: it ran out of memory or files, or its GPU gave up."""
-    if isinstance(error, MemoryError | OSError | torch.cuda.OutOfMemoryError):
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
         return True
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EIO)
     signs = r"allocate memory|out of memory|bad_alloc|unable to (open|mmap)|CUDA (driver )?error|CUDNN_STATUS"
     return isinstance(error, RuntimeError) and re.search(signs, str(error)) is not None
 

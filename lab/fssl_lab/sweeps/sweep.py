@@ -67,7 +67,7 @@ class Sweep:
         with exclusive(out / f".{name}.lock", f"This sweep is already running in {out}."):
             earlier = self._earlier_pieces(table, display)
             self._save(table, earlier)
-            display.say(f"{len(names)} runs, of which {len(names) - len(todo)} are done. Folders: {out / 'runs'}")
+            display.say(f"Runs: {len(names)}, done already: {len(names) - len(todo)}. Folders: {out / 'runs'}")
             if not todo:
                 return
             with (

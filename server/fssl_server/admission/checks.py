@@ -1,5 +1,6 @@
 """Checks on one upload's content, before any defense sees it."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -58,7 +59,7 @@ class Admission:
         try:
             weights = safetensors.torch.load_file(path)
         except Exception as error:  # Strange dtypes and shapes fail in PyTorch, in many ways.
-            if devices.is_shortage(error):
+            if isinstance(error, OSError) or devices.is_shortage(error):
                 raise
             raise _refuse(f"this is no valid safetensors file: {str(error)!a:.200}") from error
         return self.check(client, samples, weights, base)
@@ -108,6 +109,10 @@ def output_problem(network: Network, weights: Weights, images: Tensor) -> str | 
         return None
     network.load_state_dict(weights)
     embeddings = network.embed(images[:TRIAL_IMAGES])
-    if not (embeddings.isfinite().all() and network.head(embeddings).isfinite().all()):
+    outputs = [embeddings]
+    # A task may call its head in a way of its own, as with a projector and a predictor.
+    with contextlib.suppress(NotImplementedError, TypeError):
+        outputs.append(network.head(embeddings))
+    if not all(output.isfinite().all() for output in outputs if isinstance(output, Tensor)):
         return "the model's output is not finite"
     return None if embeddings.any(dim=1).all() else "the encoder's output is zero"

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 HEALTH = "health/"
 
+_Memory = tuple[Pipeline, Weights]
+
 
 @dataclass(frozen=True)
 class Aggregate:
@@ -68,17 +70,24 @@ class Aggregator:
         self, number: int, base: Weights, admitted: Iterable[Upload], progress: Progress | None = None
     ) -> Aggregate:
         """Raises a RoundError where the machine or the defense fails. `admitted` may be gone through several times."""
-        self._progress, memory = progress or Progress(), self.state()
+        self._progress, memory = progress or Progress(), self._memory()
         try:
             return self._aggregate(number, base, admitted, memory)
         except BaseException:
-            self.restore(memory)
+            self._recall(memory)
             raise
         finally:
             self._progress = Progress()
             devices.release(self._inspector.network.device)
 
-    def _aggregate(self, number: int, base: Weights, admitted: Iterable[Upload], memory: Weights) -> Aggregate:
+    def _memory(self) -> _Memory:
+        return self._pipeline.copy(), self._health.state()
+
+    def _recall(self, memory: _Memory) -> None:
+        self._pipeline = memory[0].copy()
+        self._health.restore(memory[1])
+
+    def _aggregate(self, number: int, base: Weights, admitted: Iterable[Upload], memory: _Memory) -> Aggregate:
         """Where all uploads together fail, it finds those that provoke the failure, and goes without them."""
         first = self._attempt(number, base, admitted)
         if isinstance(first, Aggregate):
@@ -87,10 +96,10 @@ class Aggregator:
         samples = {upload.client: upload.samples for upload in admitted}
         groups, sound, culprits, result = [sorted(samples)], set[str](), dict[str, str](), None
         while groups and len(culprits) <= len(samples) / 2:
-            self.restore(memory)
+            self._recall(memory)
             group = groups.pop()
             if isinstance(trial := self._attempt(number, base, admitted, {*sound, *group}), Aggregate):
-                sound, result = {*sound, *group}, (trial, self.state())
+                sound, result = {*sound, *group}, (trial, self._memory())
             elif len(group) > 1:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
             else:
@@ -102,7 +111,7 @@ class Aggregator:
                 dict.fromkeys(samples, _in_words(first)),
                 (Aggregate(base, [], {}, _in_words(first)), memory),
             )
-        self.restore(result[1])
+        self._recall(result[1])
         blamed = [_record(Upload(c, {}, samples[c]), Verdict(False, 0, None, why)) for c, why in culprits.items()]
         return replace(result[0], verdicts=sorted(result[0].verdicts + blamed, key=lambda verdict: verdict.client))
 
@@ -117,7 +126,7 @@ class Aggregator:
             self._progress.begin("checking the model's health")
             if not all(bool(tensor.sum().isfinite()) for tensor in judged.weights.values()):
                 raise Collapse("it could not take one finite training step")
-            examined = len(self._inspector.images) > 0
+            examined = self._settings.health_check and len(self._inspector.images) > 0
             return replace(judged, health=self._health.examine(base, judged.weights) if examined else None)
         except Collapse as collapse:
             return collapse.with_traceback(None)
@@ -139,13 +148,11 @@ class Aggregator:
         if self._settings.bounds.max_lead:
             uploads = rein_in(uploads, network.part(base, "shared"), self._settings.bounds.max_lead)
         uploads = [
-            replace(
-                upload, weights=network.whole(base, network.part(upload.weights, "shared")), prior=upload.prior * prior
-            )
+            replace(upload, weights=network.whole(base, network.part(upload.weights, "shared")), prior=prior)
             for upload, prior in zip(uploads, self._priors(uploads), strict=True)
         ]
         round = Round(base, uploads, self._inspector, number, self._progress)
-        round = round if clients is None else round.only(clients, self.min_uploads)
+        round = round if clients is None else round.only(clients)
         outcome = self._pipeline.run(round)
         if problem := layout_mismatch(base, outcome.weights):
             raise ValueError(f"in the outcome's weights, {problem}")
@@ -153,7 +160,7 @@ class Aggregator:
         # Whatever a rule returns, the tensors that do not travel stay as they are.
         shared = network.part(outcome.weights, "shared")
         weights = network.whole(base, {name: t.detach().to("cpu", base[name].dtype) for name, t in shared.items()})
-        verdicts = {c: verdict for c, verdict in by_client(round, outcome).items() if clients is None or c in clients}
+        verdicts = by_client(round, outcome)
         kept = None
         if not any(verdict.accepted for verdict in verdicts.values()):
             kept = "no upload was accepted"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from fssl_common.models.weights import Weights
@@ -101,12 +102,13 @@ def judge(round: Round, coefficients: Tensor, scores: Tensor, reasons: Sequence[
 
     Args:
         round: The round that the rule was given.
-        coefficients: A number for each upload, such as `round.shares(flags)`. One of 0 rejects the upload.
+        coefficients: A number for each upload, such as `round.shares(flags)`. One that is not positive
+            rejects the upload.
         scores: A number for each upload, for the records.
         reasons: A few words for each upload, for the operator.
 
     Raises:
-        ValueError: One of them is not as long as the round.
+        ValueError: One of them is not as long as the round, or the coefficients are flags.
 
     Example:
         >>> import fssl, torch
@@ -118,7 +120,10 @@ def judge(round: Round, coefficients: Tensor, scores: Tensor, reasons: Sequence[
         >>> fssl.Aggregator(layer, defense=Mean()).aggregate(base, {"north": north, "south": south}).weights
         {'weight': tensor([[0.2000]])}
     """
-    rows = zip(coefficients.tolist(), scores.tolist(), reasons, strict=True)
+    if (coefficients := torch.as_tensor(coefficients)).dtype == torch.bool:
+        raise ValueError("Flags as coefficients would add the updates up. Give round.shares(flags).")
+    coefficients = torch.where(coefficients > 0, coefficients, 0)
+    rows = zip(coefficients.tolist(), torch.as_tensor(scores).tolist(), reasons, strict=True)
     verdicts = [Verdict(weight > 0, weight, score, reason) for weight, score, reason in rows]
     return Outcome(round.combine(coefficients), verdicts)
 

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fssl_common.data.images import Examples
 from fssl_common.models.evaluation import spread
@@ -63,6 +64,16 @@ def measure(inspector: Inspector, weights: Weights) -> Health:
     return Health(loss=loss, gradient=gradient, spread=float(spread(embeddings)), rank=effective_rank(embeddings))
 
 
+@torch.no_grad()
+def _spread_in_training(inspector: Inspector, weights: Weights) -> float:
+    """With BatchNorm on the batch's own statistics, and no dropout."""
+    network, images = inspector.network, inspector.images[:EMBEDDED_IMAGES]
+    network.load_state_dict(weights)
+    for layer in network.train().modules():
+        layer.training &= isinstance(layer, _BatchNorm)
+    return float(spread(network(images)))
+
+
 class HealthWatch:
     """Compares each new model with the first one and with the best so far."""
 
@@ -75,17 +86,22 @@ class HealthWatch:
         if not self._marks:
             first = measure(self._inspector, base)
             self._marks = {"first loss": first.loss or 0, "had slope": _has_slope(first), "loss": first.loss or 0}
-            self._marks |= {"spread": first.spread, "rank": first.rank}
+            self._marks |= {"spread": first.spread, "rank": first.rank, "settled": False}
         health, best = measure(self._inspector, weights), self._marks
         # A few images, such as two of noise, may come to embed alike in a sound model.
         telling = len(self._inspector.images) >= STEP_IMAGES
         if best["had slope"] and not _has_slope(health):
             raise Collapse("its loss has no slope left, so training would only erase it")
-        if health.spread < max(NO_SPREAD, telling * COLLAPSED_SPREAD * best["spread"]) < best["spread"]:
+        faded = health.spread < max(NO_SPREAD, telling * AILING_SPREAD * best["spread"]) < best["spread"]
+        if faded and (alive := _spread_in_training(self._inspector, weights)) >= AILING_SPREAD * best["spread"]:
+            # Only BatchNorm's statistics are off. They lag behind like this in the first rounds of some encoders.
+            health.warning = "BatchNorm's statistics hide the differences between images" if best["settled"] else None
+            return health
+        if faded and max(health.spread, alive) < max(NO_SPREAD, COLLAPSED_SPREAD * best["spread"]):
             raise Collapse("it embeds all images alike")
         health.warning = self._ailment(health) if telling else None
         best["spread"], best["rank"] = max(best["spread"], health.spread), max(best["rank"], health.rank)
-        best["loss"] = min(best["loss"], health.loss or 0)
+        best["loss"], best["settled"] = min(best["loss"], health.loss or 0), True
         return health
 
     def _ailment(self, health: Health) -> str | None:

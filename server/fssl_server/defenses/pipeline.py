@@ -1,7 +1,13 @@
 """A rule between its stages: objections first, then the rule, then amendments."""
 
+import copy
+import itertools
 from dataclasses import replace
 
+from torch import Tensor
+
+from fssl_common import registry
+from fssl_common.errors import SettingsError
 from fssl_common.models.weights import Weights, prefixed, under
 from fssl_server.defenses import trigger_search
 from fssl_server.defenses.base import Defense, Outcome, Verdict
@@ -37,38 +43,46 @@ class Pipeline:
 
     def state(self) -> Weights:
         state = prefixed(RULE, self._rule.state())
+        if strangers := [key for key, value in state.items() if not isinstance(value, Tensor)]:
+            raise SettingsError(f"A rule's state holds tensors only, and {strangers[0].removeprefix(RULE)!r} is none.")
         for name, stage in self._stages.items():
             state |= prefixed(f"{name}/", stage.state())
         return state
 
     def restore(self, state: Weights) -> None:
-        self._restore_rule(under(RULE, state))
+        self._rule = self._unused_rule.model_copy(deep=True)
+        if own := under(RULE, state):
+            self._rule.restore(own)
         for name, stage in self._stages.items():
             stage.restore(under(f"{name}/", state))
 
-    def _restore_rule(self, state: Weights) -> None:
-        self._rule = self._unused_rule.model_copy(deep=True)
-        if state:
-            self._rule.restore(state)
+    def copy(self) -> "Pipeline":
+        """With all that it remembers. A built-in rule writes into none of its tensors, so those are shared."""
+        shared = self.state().values() if registry.is_built_in(type(self._rule)) else ()
+        return copy.deepcopy(self, {id(tensor): tensor for tensor in shared})
 
     def _aggregate(self, round: Round) -> Outcome:
+        """Where too few uploads are left for the rule, copies of them with no weight make up the number."""
         round.progress.begin("judging the uploads")
+        count, repeated = len(round), zip(range(len(round), self.min_uploads), itertools.cycle(round.uploads))
+        # Their names sort after every id, so that ties go to the real uploads.
+        copies = [replace(upload, client=f"~copy-{place}", prior=0) for place, upload in repeated]
+        round = replace(round, uploads=[*round.uploads, *copies]) if copies else round
         outcome = self._rule.aggregate(round)
         if not isinstance(outcome, Outcome) or len(outcome.verdicts) != len(round):
             raise ValueError(f"aggregate must return an Outcome with a verdict for each of the {len(round)} uploads")
-        return outcome
+        return Outcome(outcome.weights, outcome.verdicts[:count])
 
     def _despite(self, objections: dict[str, str], round: Round) -> Outcome:
         """The rule still sees those uploads, with no weight. A rule that takes no weights runs again without them."""
-        memory = dict(self._rule.state())
+        before = self.copy()._rule
         seen = replace(round, uploads=[replace(u, prior=0) if u.client in objections else u for u in round.uploads])
         outcome = self._aggregate(seen)
         verdicts = by_client(seen, outcome)
         if any(verdicts[client].weight for client in objections):
-            self._restore_rule(memory)
-            rest = round.only(verdicts.keys() - objections.keys(), self.min_uploads)
-            outcome = self._aggregate(rest)
-            verdicts |= {client: v for client, v in by_client(rest, outcome).items() if client not in objections}
+            self._rule, rest = before, round.only(verdicts.keys() - objections.keys())
+            outcome = self._aggregate(rest) if len(rest) else Outcome(round.base, [])
+            verdicts |= by_client(rest, outcome)
         for client, objection in objections.items():
             reason = f"{objection}; {verdicts[client].reason}"
             verdicts[client] = replace(verdicts[client], accepted=False, weight=0, reason=reason)

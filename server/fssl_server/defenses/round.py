@@ -146,9 +146,9 @@ class Round:
         # Admission tried only two images. One that overflows must not spoil everybody's score.
         return torch.stack(rows).nan_to_num(0, 0, 0).cpu().double()
 
-    def shares(self, trust: Tensor) -> Tensor:
+    def shares(self, trust: Tensor | Sequence[float]) -> Tensor:
         """Priors times `trust` (flags or numbers), summing to 1; all zero where nobody is trusted."""
-        weights = self.priors * trust
+        weights = self.priors * torch.as_tensor(trust).cpu()
         return weights / weights.sum() if weights.sum() > 0 else weights
 
     def combine(self, coefficients: Tensor) -> Weights:
@@ -183,12 +183,8 @@ class Round:
                 weights[name] = counters.long().median(dim=0).values.to(base.dtype)
         return self.network.whole(self.base, weights)
 
-    def only(self, clients: Collection[str], at_least: int) -> "Round":
-        """Where too few would be left for a rule, others stay as uploads with no change and no weight."""
-        others = [upload.client for upload in self.uploads if upload.client not in clients]
-        stand_ins = [Upload(client, self.base, prior=0) for client in others[: max(0, at_least - len(clients))]]
-        kept = [upload for upload in self.uploads if upload.client in clients]
-        return replace(self, uploads=sorted(kept + stand_ins, key=lambda upload: upload.client))
+    def only(self, clients: Collection[str]) -> "Round":
+        return replace(self, uploads=[upload for upload in self.uploads if upload.client in clients])
 
 
 def capped_samples(uploads: Sequence[Upload]) -> list[float]:

@@ -117,8 +117,8 @@ class Federation:
         fixed = self._network.part(self.model.weights, "frozen", "local")
         self.fixed = Download.of(serialize(fixed)) if fixed else None
         """The tensors that a client gets once."""
-        header = folder.read_header()
-        self.id = sha256(f"{header.get('created')} {header['first_model_sha256']}".encode())[:16]
+        self.id = sha256(folder.token("run.id").encode())[:16]
+        """By which a client tells what it keeps of this run from that of others."""
         self.members = Members(
             clock, settings.absent_after, settings.limits.clients, settings.roster, folder.read_members()
         )

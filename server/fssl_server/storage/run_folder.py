@@ -189,9 +189,9 @@ class RunFolder:
     def lock(self) -> AbstractContextManager[None]:
         return exclusive(self.path / "server.lock", f"Another server is using {self.path}.")
 
-    def operator_token(self) -> str:
+    def token(self, name: str) -> str:
         """Random, and made anew where the file is missing or holds too little to be a secret."""
-        path = self.path / OPERATOR_TOKEN
+        path = self.path / name
         if not path.exists() or len(path.read_bytes().strip()) < 16:
             write_atomically(path, secrets.token_hex(32).encode(), PRIVATE_FILE)
         return path.read_text(errors="replace").strip()

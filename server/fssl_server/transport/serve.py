@@ -22,6 +22,7 @@ from fssl_common.wire.tls import Credentials, read_credentials
 from fssl_server.rounds.coordinator import Phase
 from fssl_server.rounds.federation import Federation, open_federation
 from fssl_server.settings import ServerSettings
+from fssl_server.storage.run_folder import OPERATOR_TOKEN
 from fssl_server.transport.callers import Gate
 from fssl_server.transport.driver import Driver
 from fssl_server.transport.metrics import Metrics
@@ -77,7 +78,7 @@ async def _serve(
     with metrics.served(settings.metrics), open_federation(settings, change_settings=change_settings) as federation:
         folder = federation.folder
         service = Service(
-            federation, Gate(federation.members, None if credentials else folder.operator_token()), worker
+            federation, Gate(federation.members, None if credentials else folder.token(OPERATOR_TOKEN)), worker
         )
         add_FederationServicer_to_server(service, server)
         checkup = health.aio.HealthServicer()

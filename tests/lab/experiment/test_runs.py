@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import shutil
@@ -8,7 +9,9 @@ import numpy as np
 import psutil
 import pytest
 from PIL import Image
+from torch import nn
 
+import fssl as api
 from fssl_client.attacks.settings import AttackSettings
 from fssl_lab.measure.monitor import read_readings
 from fssl_lab.measure.scoring import score_defense
@@ -155,3 +158,23 @@ def test_an_edited_encoder_is_pre_trained_anew_and_does_not_resume(tmp_path):
     assert "code.encoder was" in run("first", "ELU", code=4)
     run("second", "ELU")
     assert len({RunFolder(tmp_path / name).model(0).read_bytes() for name in ("first", "second")}) == 2
+
+
+def test_a_head_in_two_parts_trains_and_an_attack_that_returns_its_work_is_told_so(tmp_path):
+    class TwoParts(api.Task):
+        def make_head(self, features):
+            return nn.ModuleDict({"projector": nn.Linear(features, 4), "predictor": nn.Linear(4, 4)})
+
+        def loss(self, network, batch, generator):
+            return network.head.predictor(network.head.projector(network(batch.images))).square().mean()
+
+    class Returning(api.Attack):
+        def plant(self, network, job):
+            return copy.deepcopy(network)
+
+    assert (
+        api.run("quick", tmp_path / "task", task=TwoParts, defense="fedavg", attack="none").uploads["honest"].judged
+        == 10
+    )
+    with pytest.raises(api.FsslError, match="in place"):
+        api.run("quick", tmp_path / "attack", attack=Returning, defense="fedavg")

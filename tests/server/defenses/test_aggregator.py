@@ -1,7 +1,10 @@
 """What an upload provokes costs only that upload, and no collapse is committed."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from pydantic import PrivateAttr
 
 from benchmarks.sabotage import AIMS, federate
 from fssl_common.errors import RoundError
@@ -11,8 +14,9 @@ from fssl_server.defenses.health import effective_rank
 from fssl_server.defenses.progress import Abandoned, Progress
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
+from fssl_server.defenses.rules.median import Median
 from fssl_server.defenses.rules.norm_clip import NormClip
-from tests.support.rounds import PLAN, aggregator_of, fresh_network, images, perturbed, same_weights
+from tests.support.rounds import PLAN, aggregator_of, fresh_network, images, perturbed, same_weights, vector_round
 
 BASE = fresh_network().snapshot()
 
@@ -102,6 +106,44 @@ COLLAPSES = {
     "all images alike": {"encoder.10.bias": BASE["encoder.10.bias"] + 1e4},
     "finite": {"encoder.0.weight": BASE["encoder.0.weight"] * 1e38},
 }
+
+
+@pytest.mark.parametrize("culprit", ["c0", "c2"])
+def test_a_rule_that_clips_does_not_hide_the_culprit_from_the_search(culprit):
+    far = {"encoder.0.weight": BASE["encoder.0.weight"] + 40}
+    admitted = uploads(3, **dict.fromkeys(("c0", "c1", "c2"), far) | {culprit: COLLAPSES["no slope"]})
+    outcome = aggregate(NormClip(), admitted, bounds={"max_lead": None})
+    assert [verdict.client for verdict in outcome.verdicts if not verdict.accepted] == [culprit]
+
+
+def test_a_rule_that_runs_twice_for_a_stage_remembers_the_round_once():
+    class Counting(Median):
+        _rounds: list = PrivateAttr(default_factory=list)
+
+        def aggregate(self, round):
+            self._rounds.append(round.number)
+            outcome = super().aggregate(round)
+            return Outcome(outcome.weights, [replace(v, reason=str(self._rounds)) for v in outcome.verdicts])
+
+    aggregator = aggregator_of(Counting(steering=True), task_of(PLAN), images())
+    pushing = {"head.1.bias": BASE["head.1.bias"] + 0.04}
+    *_, last = (aggregator.aggregate(number, BASE, uploads(3, c0=pushing)) for number in (1, 2, 3))
+    assert not last.verdicts[0].accepted and last.verdicts[1].reason == "[1, 2, 3]"
+
+
+def test_lagging_statistics_are_no_collapse_and_a_warning_only_once_they_had_settled():
+    aggregator = aggregator_of(FedAvg(), task_of(PLAN), images(16))
+    lagging = uploads(1, c0={"encoder.1.running_var": BASE["encoder.1.running_var"] * 1e12})
+    first, _, again = (aggregator.aggregate(1, BASE, admitted) for admitted in (lagging, uploads(1), lagging))
+    assert first.health.spread < 1e-8 and not first.model_kept and not first.health.warning
+    assert "BatchNorm's statistics" in again.health.warning and not again.model_kept
+
+
+def test_judge_refuses_flags_and_records_no_negative_weight():
+    round = vector_round([1, 1])
+    with pytest.raises(ValueError, match="shares"):
+        judge(round, torch.tensor([True, True]), round.norms, "ab")
+    assert [verdict.weight for verdict in judge(round, [-1, 0.5], [0, 0], "ab").verdicts] == [0, 0.5]
 
 
 @pytest.mark.parametrize("cause", COLLAPSES)

@@ -39,5 +39,5 @@ def test_the_last_healthy_model_outlives_any_number_of_ailing_ones(tmp_path, cap
 
     run_here(tmp_path, 2, lift, keep_models=1)
     folder = run_here(tmp_path, 6, fade, keep_models=1)
-    assert all("spread has fallen" in record.remark for record in folder.records()[2:])
+    assert all("the model is ailing" in record.remark for record in folder.records()[2:])
     assert folder.kept_models() == [0, 2, 5, 6] and "--to 2" in caplog.text
