@@ -48,4 +48,4 @@ def check_in_place(returned: object, network: Network) -> None:
 
 
 def train_honestly(network: Network, job: Job, epochs: int | None = None) -> None:
-    job.task.train(network, job.examples, job.generator("training"), epochs, job.on_step)
+    job.task.train(network, job.examples, job.generator("training"), epochs, job.on_step, job.round)

@@ -20,6 +20,7 @@ from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.runtime.code_fingerprint import code_fingerprint
 
 Kind = Literal["defense", "attack", "task", "encoder"]
+TIMM = "timm:"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ def load(kind: Kind, name: str) -> Any:
         name = add_file(name)
     if name in own:
         return own[name].plugin
+    if kind == "encoder" and name.startswith(TIMM):
+        from fssl_common.models.encoders.timm_models import timm_encoder
+
+        return timm_encoder(name.removeprefix(TIMM))
     entries = registered(kind)
     if name not in entries:
         elsewhere = f" One from a file is given as FILE.py:{name if name.isidentifier() else 'Name'}."
@@ -92,8 +97,8 @@ def code_of(kind: Kind, name: str) -> str | None:
     load(kind, name)
     if bare(name) in own:
         return own[bare(name)].code
-    entry = registered(kind)[name]
-    module = entry.dist and entry.dist.name != "fssl" and find_spec(entry.module)
+    entry = registered(kind).get(name)
+    module = entry and entry.dist and entry.dist.name != "fssl" and find_spec(entry.module)
     return _digest(Path(module.origin).read_bytes()) if module and module.origin else None
 
 

@@ -31,7 +31,7 @@ from fssl_common.runtime.logs import start_logging
     "--task", metavar="NAME|FILE.py:NAME", help="See `fssl list tasks`. Default: simclr, which needs no labels."
 )
 @click.option("--inspection-data", metavar="PATH", help="About 100 images that no client sees.")
-@click.option("--initial-weights", type=commands.FILE, help="A safetensors file to start from.")
+@click.option("--initial-weights", metavar="FILE|HUB-NAME", help="Where to start, such as timm/resnet18.a1_in1k.")
 @click.option("--monitor-data", metavar="PATH", help="Labelled images, to log each model's accuracy.")
 @click.option("--change-settings", is_flag=True, help="Resume although the settings differ from the run's.")
 @commands.device_option

@@ -89,7 +89,7 @@ class ServerSettings(Plan, Aggregation):
     """Rounds that keep the model as it was do not count, and this many in a row stop the server. `none` counts them."""
     limits: Limits = Limits()
     initial_weights: UserPath | None = None
-    """A safetensors file to start from: a run's model, a saved encoder, or published weights."""
+    """Where to start: a run's model, a saved encoder, a checkpoint, or a hub's name such as timm/resnet18.a1_in1k."""
     plugins: tuple[str, ...] = ()
     """Each as FILE.py:Name. A setting may then name it without the file."""
     secret: str | None = Field(default=None, pattern=r"^\S(.*\S)?$")
@@ -140,6 +140,5 @@ def server_settings(values: dict[str, Any]) -> ServerSettings:
     settings = validate(ServerSettings, values)
     for plugin in settings.plugins:
         registry.add_file(plugin)
-    if settings.data.name == "digits":
-        return validate(ServerSettings, over_defaults(read_toml(DIGIT_DEFAULTS), values))
-    return settings
+    defaults = read_toml(DIGIT_DEFAULTS) if settings.data.name == "digits" else {}
+    return validate(ServerSettings, over_defaults(defaults, values))

@@ -22,6 +22,7 @@ for command in (
     sweeps.report,
     data.data,
     analysis.evaluate,
+    analysis.export,
     analysis.inspect,
     operations.status,
     operations.rollback,

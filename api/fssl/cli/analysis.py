@@ -15,7 +15,7 @@ _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
 @click.command(cls=commands.Command)
-@click.argument("model", type=_EXISTING)
+@click.argument("model", type=click.Path(path_type=Path))
 @click.option("--data", metavar="NAME|PATH", help="Labelled images; they need not be the training data.")
 @click.option(
     "--classifier",
@@ -35,7 +35,8 @@ _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 def evaluate(model: Path, assignments: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Measure accuracy and attack success of classifiers on a frozen encoder.
 
-    MODEL is a safetensors file or a run folder. An experiment's folder supplies its data, trigger and target.
+    MODEL is a file, a run folder or a hub's name. An experiment's folder supplies its data, trigger and target.
+    For a file that fssl did not write, name its architecture: --set model.encoder=timm:NAME.
     """
     from fssl_common.runtime.tables import percent, render_table
     from fssl_lab.measure import downstream
@@ -98,3 +99,17 @@ def inspect(
     click.echo(f"{result.defense} on round {result.round}\n{verdict_table(result.verdicts, result.refusals)}")
     if result.model_kept:
         click.echo(f"The model would stay as it is: {result.model_kept}.")
+
+
+@click.command(cls=commands.Command)
+@click.argument("model", type=_EXISTING)
+@click.option("--format", "form", type=click.Choice(["timm", "torchvision", "onnx"]), required=True)
+@click.option("--out", type=click.Path(path_type=Path), required=True, help="A new file, or for timm a new folder.")
+@click.option("--plugin", metavar="FILE.py:NAME", help="The encoder, if it is not installed.")
+def export(model: Path, form: str, out: Path, plugin: str | None) -> None:
+    """Write an encoder so that it loads without fssl. MODEL is a saved encoder, a run's model or a run folder."""
+    from fssl_common.models.checkpoints import weights_file
+    from fssl_common.models.export import export
+    from fssl_common.models.files import load_encoder
+
+    click.echo(export(load_encoder(weights_file(model), plugin), form, out))

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fssl_common import registry
 from fssl_common.errors import DataError
+from fssl_common.models.checkpoints import fitted, read_checkpoint
 from fssl_common.models.network import Network, build_network
 from fssl_common.models.weights import (
     layout_mismatch,
     prefixed,
     read_description,
-    read_weights,
     serialize,
     under,
     unusable_value,
@@ -22,7 +22,6 @@ from fssl_common.runtime.files import write_atomically
 from fssl_common.settings.plan import Plan, foreign_plan
 
 PREPROCESSING = "RGB; resize to image_size x image_size (bicubic, no crop); (pixel / 255 - mean) / std"
-_CLASSIFIERS = ("fc.", "classifier.", "head.")
 
 
 def describe_model(plan: Plan) -> dict[str, Any]:
@@ -43,15 +42,10 @@ def save_encoder(path: Path, weights: Mapping[str, Tensor], plan: Plan) -> None:
 
 def load_into(network: Network, path: Path) -> None:
     """Takes a run's model, a saved encoder, or published weights. A head that does not fit stays as it is."""
-    weights = read_weights(path)
-    expected = network.encoder.state_dict()
-    found = under("encoder.", weights)
-    if layout_mismatch(expected, weights) is None or not found:
-        found = {name: t for name, t in weights.items() if name in expected or not name.startswith(_CLASSIFIERS)}
-    # Older published weights lack BatchNorm's counters, which change no output.
-    found = {name: t for name, t in expected.items() if name.endswith("num_batches_tracked")} | found
-    if problem := layout_mismatch(expected, found):
-        raise DataError(f"{path} does not fit the encoder {network.settings.encoder!r}: {problem}.")
+    weights = read_checkpoint(path)
+    found, problems = fitted(network.encoder, weights)
+    if problems:
+        raise DataError(f"{path} does not fit the encoder {network.settings.encoder!r}: {'; '.join(problems)}.")
     network.encoder.load_state_dict(found)
     head = under("head.", weights)
     if layout_mismatch(network.head.state_dict(), head) is None:

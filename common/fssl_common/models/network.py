@@ -1,5 +1,6 @@
 """Preprocessing, encoder and head as one module."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Self, get_args
 
@@ -118,9 +119,11 @@ def build_network(settings: ModelSettings, make_head: Callable[[int], nn.Module]
     name, size = settings.encoder, settings.image_size
     factory = registry.load("encoder", name)
     try:
-        encoder = factory()
+        encoder = factory(image_size=size) if "image_size" in inspect.signature(factory).parameters else factory()
     except TypeError as error:
-        raise SettingsError(f"The encoder {name!r} must be a function without arguments: {error}") from error
+        raise SettingsError(
+            f"The encoder {name!r} must be a function of `image_size`, or of nothing: {error}"
+        ) from error
     if not isinstance(encoder, nn.Module):
         raise SettingsError(f"The encoder {name!r} must return a torch.nn.Module, not {type(encoder).__name__}.")
     network = Network(encoder, settings.mean, settings.std)
@@ -129,7 +132,7 @@ def build_network(settings: ModelSettings, make_head: Callable[[int], nn.Module]
         try:
             shape = network.embed(torch.zeros(1, 3, size, size)).shape
             break
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:
             if network.layout == torch.contiguous_format:
                 raise SettingsError(f"The encoder {name!r} cannot take {size}-pixel images: {error}") from error
     if len(shape) != 2:

@@ -70,12 +70,17 @@ def unusable_value(name: str, tensor: Tensor) -> str | None:
 
 
 def layout_mismatch(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> str | None:
-    """The first difference in names or shapes, in words."""
+    """The first kind of difference in names or shapes, in words."""
+    return next(iter(layout_mismatches(expected, found)), None)
+
+
+def layout_mismatches(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> list[str]:
+    problems = []
     if missing := [name for name in expected if name not in found]:
-        return f"{len(missing)} tensors are missing, such as {missing[0]!r}"
+        problems.append(f"{len(missing)} tensors are missing, such as {missing[0]!r}")
     if extra := sorted(name for name in found if name not in expected):
-        return f"{len(extra)} tensors are unknown, such as {extra[0]!a:.80}"
-    for name, tensor in expected.items():
-        if found[name].shape != tensor.shape:
-            return f"{name!r} has shape {list(found[name].shape)}, not {list(tensor.shape)}"
-    return None
+        problems.append(f"{len(extra)} tensors are unknown, such as {extra[0]!a:.80}")
+    if other := [name for name, tensor in expected.items() if name in found and found[name].shape != tensor.shape]:
+        first = f"{other[0]!r} has shape {list(found[other[0]].shape)}, not {list(expected[other[0]].shape)}"
+        problems.append(first + (f", and {len(other) - 1} more differ in shape" if other[1:] else ""))
+    return problems

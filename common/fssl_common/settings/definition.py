@@ -25,7 +25,9 @@ class Definition:
     """That, with each plug-in's defaults, its revision or the fingerprint of its code, and the kind of device."""
 
     def key(self, *more: object) -> str:
-        return hashlib.sha256(json.dumps([self.resolved, *more], sort_keys=True).encode()).hexdigest()
+        """What is off is left out, so that a later release can add a setting without renaming every run."""
+        on = {key: value for key, value in self.resolved.items() if value is not None and value is not False}
+        return hashlib.sha256(json.dumps([on, *more], sort_keys=True).encode()).hexdigest()
 
     def within(self, tables: Collection[str]) -> "Definition":
         """The part that is these keys, or lies under them."""

@@ -44,13 +44,17 @@ class DataDeclaration(Settings):
 
 class ModelSettings(Settings):
     encoder: str = "small-cnn"
-    """A name from `fssl list encoders`, or FILE.py:function."""
+    """A name from `fssl list encoders`, timm:NAME for any of timm's architectures, or FILE.py:function."""
     image_size: int = Field(default=32, ge=16, le=1024)
     """Every picture is resized to a square with this side."""
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     """Subtracted from RGB values in 0..1. The default is ImageNet's, as published weights expect."""
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     """Divides them afterwards."""
+    frozen: tuple[str, ...] | None = None
+    """Patterns of the encoder's tensors that nobody trains, such as ["conv1.*", "layer1.*"]."""
+    frozen_statistics: bool = False
+    """Keep BatchNorm's running statistics in the encoder as they are."""
     window: tuple[float, float] | None = None
     """The values that are black and white in pictures of more than 8 bits. By default each data set finds its own."""
 
@@ -108,9 +112,19 @@ class Training(Settings):
     batch_size: int = Field(default=32, ge=2)
     """The most images in a step. An epoch's batches are equally large, and no image is dropped."""
     learning_rate: PositiveFloat = 0.002
-    """Of the task's optimizer, which starts afresh each round: Adam for `simclr`, SGD for `supervised`."""
+    """Of the task's optimizer, which starts afresh each round: Adam, or SGD for `supervised`."""
     weight_decay: float = Field(default=1e-6, ge=0)
     """Of that optimizer."""
+    adamw: bool = False
+    """Use AdamW in place of Adam: the decay shrinks the weights directly, and is no part of the gradient."""
+    warmup_steps: PositiveInt | None = None
+    """In each round the rate rises over this many steps, since a fresh optimizer's first steps are its wildest."""
+    decay_rounds: PositiveInt | None = None
+    """The rate falls along a cosine to a tenth over this many rounds, and then stays."""
+    head_rounds: PositiveInt | None = None
+    """In this many first rounds only the head trains, so that a new head's gradients do not spoil a good encoder."""
+    head_learning_rate: PositiveFloat | None = None
+    """By default the same as the encoder's."""
 
 
 class Plan(Settings):

@@ -9,6 +9,7 @@ from fssl_common import registry
 from fssl_common.errors import SettingsError
 from fssl_common.settings.base import Settings, known_keys, suggestion, validate
 from fssl_common.settings.layers import Tree, merge
+from fssl_common.settings.published import with_published_defaults
 
 
 class Plugin(Settings):
@@ -66,6 +67,7 @@ def over_defaults(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Tr
 
     A preset's values for its attack and task are kept only for those that have the same built-in setting.
     """
+    defaults = with_published_defaults(defaults, *layers)
     chosen, fitting = merge(defaults, *layers), dict(defaults)
     kind: registry.Kind
     for kind in ("attack", "task"):

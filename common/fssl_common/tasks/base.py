@@ -1,25 +1,29 @@
 """What a task is, and the one honest training loop."""
 
+import fnmatch
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from fssl_common import registry
 from fssl_common.data.images import DataSet, Examples
-from fssl_common.errors import SettingsError
+from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.models.evaluation import knn_classifier
 from fssl_common.models.files import load_into
 from fssl_common.models.network import Network, Sharing, build_network
 from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
-from fssl_common.settings.plan import Plan, TaskChoice
+from fssl_common.settings.plan import Plan, TaskChoice, Training
 from fssl_common.settings.plugins import Plugin
 from fssl_common.tasks.batches import OnStep, shuffled
+
+LAST_RATE = 0.1
 
 
 class Task(Plugin):
@@ -67,9 +71,10 @@ class Task(Plugin):
         """What sits on the encoder in training. `features` is the length of an embedding."""
         return nn.Identity()
 
-    def optimizer(self, parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Optimizer:
-        """A new one for each round."""
-        return torch.optim.Adam(parameters, learning_rate, weight_decay=self.plan.training.weight_decay, fused=True)
+    def optimizer(self, parameters: Iterable[Any], learning_rate: float) -> torch.optim.Optimizer:
+        """A new one for each round. `parameters` are as PyTorch's optimizers take them."""
+        kind = torch.optim.AdamW if self.plan.training.adamw else torch.optim.Adam
+        return kind(parameters, learning_rate, weight_decay=self.plan.training.weight_decay, fused=True)
 
     def make_local(self, network: Network) -> nn.Module | None:
         """What stays at a client from round to round, as `network.local`: a momentum encoder, or a queue."""
@@ -110,10 +115,19 @@ class Task(Plugin):
     def make_network(self, device: torch.device) -> Network:
         """With the run's first weights."""
         with devices.seeded_layers(derive_seed(self.plan.seed, "first model")):
-            network = build_network(self.plan.model, self.make_head).on(device).declare(self.sharing)
+            network = build_network(self.plan.model, self.make_head).on(device).declare(self._sharing)
+        for pattern in self.plan.model.frozen or ():
+            if not fnmatch.filter(names := network.encoder.state_dict(), pattern):
+                raise unknown_name("tensor in model.frozen", pattern, names)
         if all(network.sharing[name] != "shared" for name, _ in network.named_parameters()):
             raise SettingsError(f"Under {self.plan.task.name}, the model has no parameter that is trained and shared.")
         return network
+
+    def _sharing(self, name: str) -> Sharing:
+        model = self.plan.model
+        statistics = ("*running_mean", "*running_var", "*num_batches_tracked") if model.frozen_statistics else ()
+        frozen = any(fnmatch.fnmatchcase(name, f"encoder.{each}") for each in (*(model.frozen or ()), *statistics))
+        return "frozen" if frozen else self.sharing(name)
 
     def begin(self, network: Network, weights: Weights) -> None:
         """Readies the network to train from these weights, with a new local state."""
@@ -141,20 +155,37 @@ class Task(Plugin):
         generator: torch.Generator,
         epochs: int | None = None,
         on_step: OnStep | None = None,
+        round_number: int | None = None,
     ) -> Tensor:
         """Trains in place and returns the last loss. No step waits for the device."""
         training = self.plan.training
         trained = nn.ModuleList([network] if network.local is None else [network, network.local]).train()
-        optimizer = self.optimizer([p for p in trained.parameters() if p.requires_grad], training.learning_rate)
-        loss = torch.zeros(())
-        for batch in self.batches(examples, generator, epochs, on_step):
+        encoder = list(network.encoder_parameters().values())
+        in_encoder = set(encoder)
+        others = [tensor for tensor in trained.parameters() if tensor.requires_grad and tensor not in in_encoder]
+        head_only = bool(others) and round_number is not None and round_number <= (training.head_rounds or 0)
+        groups = [{"params": [] if head_only else encoder}, {"params": others}]
+        optimizer = self.optimizer(groups, training.learning_rate)
+        if training.head_learning_rate:
+            optimizer.param_groups[-1]["lr"] = training.head_learning_rate
+        rates = [group["lr"] for group in optimizer.param_groups]
+        loss, wanted = torch.zeros(()), others if head_only else encoder + others
+        for step, batch in enumerate(self.batches(examples, generator, epochs, on_step), 1):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * rate_factor(training, round_number or 1, step)
             loss = self.loss(network, batch, generator)
             optimizer.zero_grad()
-            loss.backward()
+            loss.backward(inputs=wanted)
             optimizer.step()
             with torch.no_grad():
                 self.after_step(network)
         return loss.detach()
+
+
+def rate_factor(training: Training, round_number: int, step: int) -> float:
+    """Both count from 1."""
+    along = min(1, (round_number - 1) / training.decay_rounds) if training.decay_rounds else 0
+    return min(1, step / (training.warmup_steps or 1)) * (1 - (1 - LAST_RATE) * (1 - math.cos(math.pi * along)) / 2)
 
 
 def task_of(plan: Plan) -> Task:

@@ -1,14 +1,11 @@
 import torch
-from pydantic import Field, PositiveFloat
-from torch import Tensor, nn
+from pydantic import PositiveFloat
+from torch import Tensor
 from torch.nn import functional
 
 from fssl_common.data.images import Examples
 from fssl_common.models.network import Network
-from fssl_common.runtime.devices import mixed_precision
-from fssl_common.settings.plan import Augmentation
-from fssl_common.tasks.augment import augment
-from fssl_common.tasks.base import Task
+from fssl_common.tasks.two_views import TwoViews, project
 
 
 def contrastive_loss(projections: Tensor, temperature: float) -> Tensor:
@@ -19,27 +16,11 @@ def contrastive_loss(projections: Tensor, temperature: float) -> Tensor:
     return functional.cross_entropy(logits, partners)
 
 
-class SimCLR(Task):
+class SimCLR(TwoViews):
     """Two views of an image should embed alike, and unlike the rest of the batch (Chen et al., 2020)."""
 
     temperature: PositiveFloat = 0.5
     """Of the contrastive loss."""
-    head_width: int = Field(default=128, ge=1, le=8192)
-    """The hidden layer of the projection head."""
-    projection_size: int = Field(default=64, ge=1, le=8192)
-    """The output of the projection head."""
-    augmentation: Augmentation = Augmentation()
-
-    def make_head(self, features: int) -> nn.Module:
-        return nn.Sequential(
-            nn.Linear(features, self.head_width, bias=False),
-            nn.BatchNorm1d(self.head_width),
-            nn.ReLU(inplace=True),
-            nn.Linear(self.head_width, self.projection_size),
-        )
 
     def loss(self, network: Network, batch: Examples, generator: torch.Generator) -> Tensor:
-        views = augment(batch.images.repeat(2, 1, 1, 1), self.augmentation, generator)
-        with mixed_precision(network.device):
-            projections = network.head(network(views))
-        return contrastive_loss(projections, self.temperature)
+        return contrastive_loss(project(network, self.views(batch, generator), network.head), self.temperature)

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from fssl_common.data.images import UNLABELLED, DataSet, Examples, class_key
 from fssl_common.errors import DataError, SettingsError
+from fssl_common.models.checkpoints import weights_file
 from fssl_common.models.files import load_into, read_plan
 from fssl_common.models.network import Network
 from fssl_common.runtime.devices import mixed_precision
@@ -85,14 +86,14 @@ class Supervised(Task):
         network.head = fresh
         names: Sequence[str] = ()
         with contextlib.suppress(DataError):  # Published weights do not name their classes.
-            saved, names = load_classifier(path)
+            saved, names = load_classifier(weights_file(path))
         rows = {class_key(name): row for row, name in enumerate(names)}
         for place, key in enumerate(map(class_key, self.classes)):
             if key in rows:
                 for ours, theirs in zip(fresh.parameters(), saved.head.parameters(), strict=True):
                     ours[place] = theirs[rows[key]]
 
-    def optimizer(self, parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Optimizer:
+    def optimizer(self, parameters: Iterable[Any], learning_rate: float) -> torch.optim.Optimizer:
         decay = self.plan.training.weight_decay
         return torch.optim.SGD(parameters, learning_rate, MOMENTUM, weight_decay=decay, fused=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 from fssl_client.triggers.patterns import is_file_name
 from fssl_common import registry
 from fssl_common.data.sources import open_data
+from fssl_common.models.checkpoints import is_hub_name, weights_file
 from fssl_common.settings.base import validate
 from fssl_common.settings.definition import PLUGIN_KEYS, Definition, define, plugin_names
 from fssl_common.settings.layers import Tree, flatten, merge, nest
@@ -33,7 +34,7 @@ def _is_path(key: str, value: Any) -> bool:
         return value not in (*DATA_SET_NAMES, "noise")
     if re.fullmatch(r"attack\.(episodes\.\d+\.)?\w+", key):
         return key.endswith(".reference") or (key.endswith(".trigger") and is_file_name(value))
-    return key == "initial_weights"
+    return key == "initial_weights" and not is_hub_name(Path(value))
 
 
 def input_paths(experiment: Experiment) -> dict[str, Path]:
@@ -63,7 +64,11 @@ def data_fingerprint(source: str) -> str:
 def fingerprints(experiment: Experiment, of_data: Callable[[str], str] = data_fingerprint) -> dict[str, str]:
     """Of its data and files, by dotted key."""
     return {
-        key: (of_data(str(path)) if key in DATA_KEYS else sha256(path.read_bytes()))[:16]
+        key: (
+            of_data(str(path))
+            if key in DATA_KEYS
+            else sha256((weights_file(path) if path.is_dir() else path).read_bytes())
+        )[:16]
         for key, path in input_paths(experiment).items()
     }
 

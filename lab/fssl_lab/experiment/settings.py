@@ -113,7 +113,7 @@ class Experiment(Aggregation):
     model: ModelSettings = ModelSettings()
     task: TaskChoice = TaskChoice()
     initial_weights: UserPath | None = None
-    """A safetensors file from which pre-training starts."""
+    """A file or a hub's name, from which pre-training starts."""
     pretraining: Pretraining = Pretraining()
     rounds: PositiveInt = 10
     """Rounds after pre-training, with the attack and the defense. They are counted from 1."""

@@ -9,6 +9,7 @@ import torch
 
 from fssl_common import registry
 from fssl_common.errors import DataError, RunFolderError, SettingsError
+from fssl_common.models.checkpoints import weights_file
 from fssl_common.models.files import describe_model
 from fssl_common.models.weights import layout_mismatch, read_weights, serialize
 from fssl_common.runtime import devices
@@ -48,7 +49,8 @@ def start_or_resume(folder: RunFolder, settings: ServerSettings, inspector: Insp
     assert inspector.labels is not None
     contents = {
         "inspection_images_sha256": sha256(serialize({"images": inspector.images})),
-        "initial_weights_sha256": settings.initial_weights and sha256(settings.initial_weights.read_bytes()),
+        "initial_weights_sha256": settings.initial_weights
+        and sha256(weights_file(settings.initial_weights).read_bytes()),
         "secret_sha256": sha256(inspector.secret.encode()),
     }
     device = inspector.network.device

@@ -60,7 +60,7 @@ def test_plain_text_stays_on_loopback():
 
 
 def test_a_file_builds_on_a_preset(tmp_path):
-    assert all(load_experiment(name).attackers for name in PRESETS)
+    assert all(load_experiment(name).attack.attackers for name in PRESETS)
     (tmp_path / "mine.toml").write_text('base = "paper"\n[attack]\nattackers = 4')
     experiment = load_experiment(str(tmp_path / "mine.toml"))
     assert (experiment.model.encoder, experiment.attackers, experiment.attack.epochs) == ("resnet18", 4, 9)

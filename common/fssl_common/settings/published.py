@@ -1,0 +1,31 @@
+"""The defaults that a run gets when it starts from published weights of one of timm's architectures."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fssl_common import registry
+from fssl_common.settings.layers import Tree, flatten, merge, read_toml
+
+HUB_OWNER = "timm/"
+LARGEST_DEFAULT_SIZE = 224
+
+
+def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, Any]) -> Tree:
+    """`defaults` are a preset's. The recipe wins over them, and whatever is `given` will win over both."""
+    values = flatten(merge(defaults, *given))
+    weights, encoder = str(values.get("initial_weights") or "none"), str(values.get("model.encoder", ""))
+    on_the_hub = weights.startswith(HUB_OWNER) and not Path(weights).exists()
+    if weights == "none" or not (on_the_hub or encoder.startswith(registry.TIMM)):
+        return dict(defaults)
+    from fssl_common.models.encoders.timm_models import published_config
+
+    name = weights.removeprefix(HUB_OWNER) if on_the_hub else encoder.removeprefix(registry.TIMM)
+    recipe, sized = read_toml(Path(__file__).with_suffix(".toml")), {}
+    model: Tree = {"encoder": registry.TIMM + name.partition(".")[0]}
+    if config := published_config(name):
+        model |= {"mean": config.mean, "std": config.std}
+        sized = {"model": {"image_size": min(config.input_size[-1], LARGEST_DEFAULT_SIZE)}}
+    if "pretraining" in defaults:
+        recipe["pretraining"] = {"training": recipe["training"]}
+    return merge(sized, defaults, recipe, {"model": model})

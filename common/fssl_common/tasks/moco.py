@@ -1,0 +1,60 @@
+import torch
+from pydantic import Field, PositiveFloat
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fssl_common.data.images import Examples
+from fssl_common.models.network import Network
+from fssl_common.settings.plan import Share
+from fssl_common.tasks.two_views import TwoViews, follow, follower_of, project
+
+
+def queue_loss(queries: Tensor, keys: Tensor, queue: Tensor, temperature: float) -> Tensor:
+    """InfoNCE on unit vectors: each query should pick its own key out from those in the queue."""
+    logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ queue.T], 1) / temperature
+    return -logits.log_softmax(1)[:, 0].mean()
+
+
+class _Local(nn.Module):
+    queue: Tensor
+    newest_keys: Tensor
+
+    def __init__(self, network: Network, length: int, width: int) -> None:
+        super().__init__()
+        self.key_network = follower_of(network)
+        self.register_buffer("queue", functional.normalize(torch.randn(length, width)))
+
+
+class MoCo(TwoViews):
+    """Tells an image's other view from a queue of earlier images, as a slow copy embeds them (He et al., 2020)."""
+
+    temperature: PositiveFloat = 0.2
+    """Of the contrastive loss."""
+    momentum: Share = 0.99
+    """The share of that copy which stays in each step."""
+    queue_length: int = Field(default=1024, ge=1, le=262_144)
+    """The queue holds embeddings of a client's images, and never leaves the client."""
+
+    def make_local(self, network: Network) -> nn.Module:
+        return _Local(network, self.queue_length, self.projection_size)
+
+    def loss(self, network: Network, batch: Examples, generator: torch.Generator) -> Tensor:
+        local = _local(network)
+        first, second = self.views(batch, generator).chunk(2)
+        # In shuffled halves, or BatchNorm's statistics would tell the query which key is of its own batch.
+        order = torch.randperm(len(second), generator=generator, device=second.device)
+        halves = second[order].tensor_split(min(2, len(second) // 2))
+        keys = torch.cat([project(local.key_network, half, local.key_network.head) for half in halves])
+        local.newest_keys = functional.normalize(keys[order.argsort()])
+        queries = functional.normalize(project(network, first, network.head))
+        return queue_loss(queries, local.newest_keys, local.queue, self.temperature)
+
+    def after_step(self, network: Network) -> None:
+        local = _local(network)
+        follow(local.key_network, network, self.momentum)
+        local.queue = torch.cat([local.newest_keys, local.queue])[: self.queue_length]
+
+
+def _local(network: Network) -> _Local:
+    assert isinstance(network.local, _Local), "Task.begin readies a network for training"
+    return network.local

@@ -1,0 +1,111 @@
+"""Each method's loss against a slow second implementation, and what it keeps at the client."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional
+
+from fssl_common.data.images import Examples
+from fssl_common.errors import SettingsError
+from fssl_common.runtime import devices
+from fssl_common.settings.plan import Plan
+from fssl_common.tasks import task_of
+from fssl_common.tasks.base import rate_factor
+from tests.support.rounds import CPU, images, perturbed
+
+BATCH = Examples(images(6), torch.zeros(6))
+
+
+def ready(name, model=None, training=None, **settings):
+    training = {"epochs": 1, "batch_size": 6} | (training or {})
+    task = task_of(Plan(task={"name": name, **settings}, model={"image_size": 16} | (model or {}), training=training))
+    network = task.make_network(CPU)
+    task.begin(network, network.snapshot())
+    return task, network
+
+
+def cosine(a, b):
+    return sum(x * y for x, y in zip(a, b, strict=True)) / math.hypot(*a) / math.hypot(*b)
+
+
+@pytest.mark.parametrize("name", ["simsiam", "byol"])
+def test_each_view_predicts_the_others_target(name):
+    task, network = ready(name)
+    teacher = network.local.target if name == "byol" else network
+    teacher.load_state_dict(perturbed(network.snapshot(), 1))
+    views = task.views(BATCH, devices.generator(CPU, 0))
+    predictions, targets = network.eval().head(network(views)), teacher.eval().head.projector(teacher(views))
+    rows = [(predictions[row].tolist(), targets[(row + 6) % 12].tolist()) for row in range(12)]
+    loss = task.loss(network, BATCH, devices.generator(CPU, 0))
+    assert loss.item() == pytest.approx(sum(2 - 2 * cosine(*pair) for pair in rows) / 12, rel=1e-5)
+    fixed = 2 - 2 * functional.cosine_similarity(predictions, torch.tensor([target for _, target in rows])).mean()
+    slopes = (torch.autograd.grad(value, network.encoder[0].weight)[0] for value in (loss, fixed))
+    torch.testing.assert_close(*slopes, rtol=1e-3, atol=1e-6)
+
+
+def test_moco_picks_each_key_from_the_queue_and_then_adds_it():
+    task, network = ready("moco", queue_length=10)
+    keyed, queue = network.local.key_network, network.local.queue.tolist()
+    keyed.load_state_dict(perturbed(network.snapshot(), 1))
+    first, second = task.views(BATCH, devices.generator(CPU, 0)).chunk(2)
+    queries, keys = network.eval().head(network(first)).tolist(), keyed.eval().head(keyed(second))
+    total = 0
+    for query, key in zip(queries, keys.tolist(), strict=True):
+        scores = [math.exp(cosine(query, other) / 0.2) for other in (key, *queue)]
+        total -= math.log(scores[0] / sum(scores))
+    assert task.loss(network, BATCH, devices.generator(CPU, 0)).item() == pytest.approx(total / 6, rel=1e-5)
+    with torch.no_grad():
+        task.after_step(network)
+    torch.testing.assert_close(network.local.queue, torch.cat([functional.normalize(keys), torch.tensor(queue[:4])]))
+
+
+@pytest.mark.parametrize(("name", "part"), [("byol", "target"), ("moco", "key_network")])
+def test_the_copy_follows_by_its_momentum(name, part):
+    task, network = ready(name, momentum=0.75)
+    before = network.encoder[0].weight.detach().clone()
+    task.train(network, BATCH, devices.generator(CPU, 0))
+    expected = 0.75 * before + 0.25 * network.encoder[0].weight
+    torch.testing.assert_close(getattr(network.local, part).encoder[0].weight, expected)
+    assert not torch.equal(before, expected) and not any("local" in name for name in network.state_dict())
+
+
+def test_fedema_keeps_more_of_its_own_model_the_further_the_global_one_has_diverged():
+    task, network = ready("byol", fedema=0.5)
+
+    def kept_share(number, divergence):
+        own = network.snapshot()
+        network.load_state_dict(own | {"encoder.0.weight": own["encoder.0.weight"] + divergence})
+        task.train(network, BATCH, devices.generator(CPU, 0), epochs=0, round_number=number)
+        return 1 - float((network.snapshot()["encoder.0.weight"] - own["encoder.0.weight"]).mean()) / divergence
+
+    shares = [kept_share(*each) for each in ((1, 0.1), (2, 0.1), (3, 0.05), (4, 0.4), (6, 0.1))]
+    assert shares == pytest.approx([0, 0.5, 0.25, 1, 0], abs=1e-4)
+
+
+def test_the_head_learns_first_and_frozen_layers_never():
+    task, network = ready("simclr", {"frozen": ["0.*"], "frozen_statistics": True}, {"head_rounds": 1})
+    first = network.snapshot()
+
+    def changed_in(number):
+        task.train(network, BATCH, devices.generator(CPU, 0), round_number=number)
+        return {name for name, tensor in network.snapshot().items() if not torch.equal(tensor, first[name])}
+
+    assert {name.split(".")[0] for name in changed_in(1)} == {"head"}
+    assert changed_in(2) == set(network.part(first, "shared")) >= {"encoder.1.weight", "head.1.running_mean"}
+    assert {"encoder.0.weight", "encoder.1.running_mean"} <= set(network.part(first, "frozen"))
+    with pytest.raises(SettingsError, match=r"Unknown tensor in model\.frozen"):
+        ready("simclr", {"frozen": ["conv1.*"]})
+
+
+def test_the_rates():
+    training = Plan(training={"warmup_steps": 4, "decay_rounds": 10}).training
+    factors = [rate_factor(training, *when) for when in ((1, 1), (1, 9), (6, 4), (11, 4), (99, 2))]
+    assert factors == pytest.approx([0.25, 1, 0.55, 0.1, 0.05])
+    task, network = ready("simclr", training={"learning_rate": 1e-4, "head_learning_rate": 1e-2, "warmup_steps": 2})
+    first = network.snapshot()
+    task.train(network, BATCH, devices.generator(CPU, 0))
+    steps = [
+        float((network.snapshot()[name] - first[name]).abs().max()) for name in ("encoder.0.weight", "head.0.weight")
+    ]
+    assert steps == pytest.approx([5e-5, 5e-3], rel=0.01)  # Adam's first step is as long as its rate.
