@@ -105,11 +105,13 @@ class Connection:
 
         return self._transfer(fetch)
 
-    def upload(self, round_number: int, content: bytes, samples: int) -> None:
+    def upload(self, round_number: int, content: bytes, samples: int, loss: float | None = None) -> None:
         blob = pb.Blob(size=len(content), sha256=sha256(content))
 
         def messages() -> Iterator[pb.UploadModelRequest]:
-            yield pb.UploadModelRequest(header=pb.UploadHeader(round=round_number, model=blob, samples=samples))
+            yield pb.UploadModelRequest(
+                header=pb.UploadHeader(round=round_number, model=blob, samples=samples, loss=loss)
+            )
             yield from (pb.UploadModelRequest(data=chunk) for chunk in cut(content))
 
         self._transfer(lambda stub: stub.UploadModel(messages(), _time_for(blob.size), self._identity))

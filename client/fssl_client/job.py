@@ -1,7 +1,7 @@
 """One client's work in one round, and the honest way to do it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
@@ -27,6 +27,8 @@ class Job:
     """`images` as uint8 and their `labels`, on the training device. `task.batches` goes through them."""
     on_step: OnStep | None = None
     """Call it with the steps done and the steps in all. It shows progress, and raises once the round is over."""
+    losses: list[float] = field(default_factory=list)
+    """Append your training's loss, and the operator sees the mean."""
 
     def generator(self, purpose: str) -> torch.Generator:
         """On the training device. It follows the run's seed, the round, the client and `purpose`."""
@@ -48,4 +50,5 @@ def check_in_place(returned: object, network: Network) -> None:
 
 
 def train_honestly(network: Network, job: Job, epochs: int | None = None) -> None:
-    job.task.train(network, job.examples, job.generator("training"), epochs, job.on_step, job.round)
+    loss = job.task.train(network, job.examples, job.generator("training"), epochs, job.on_step, job.round)
+    job.losses.append(float(loss))

@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import safetensors.torch
@@ -71,6 +72,8 @@ class Participant:
         if settings.role == "malicious":
             self._trainer = make_attack(settings, self._data, self._task)
         self._examples: Examples | None = None
+        self.loss: float | None = None
+        """Of the last training."""
         self._fixed: Weights = {}
         self._memory = Memory(None)
         if settings.shard is not None or dataset is not None or settings.data not in (None, plan.data.name):
@@ -126,7 +129,7 @@ class Participant:
         # The images leave a GPU between rounds, since other clients may share it.
         job = Job(round_number, self._settings.id, self._task, self._examples.to(self.device), on_step)
         check_in_place(self._trainer(network, job), network)
-        trained = network.state_dict()
+        trained, self.loss = network.state_dict(), fmean(job.losses) if job.losses else None
         local = prefixed("network.", network.part(trained, "local"))
         local |= prefixed("local.", {} if network.local is None else network.local.state_dict())
         if local:

@@ -118,7 +118,7 @@ class _Session:
             # A restarted server asks again for the round that it had open.
             if self._trained is None or self._trained[0] != key:
                 self._trained = key, self._train(task)
-            self._connection.upload(task.round, self._trained[1], self._participant.samples)
+            self._connection.upload(task.round, self._trained[1], self._participant.samples, self._participant.loss)
             log.info("Round %d of %d: uploaded after %.1f s.", task.round, task.rounds, time.monotonic() - started)
         except TaskOver as reason:
             log.warning("Round %d of %d: no upload, as %s.", task.round, task.rounds, reason)

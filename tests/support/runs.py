@@ -13,7 +13,7 @@ from fssl_server.storage.run_folder import RunFolder
 from tests.support.parties import TINY, nudge
 
 
-def run_here(path, rounds, change=nudge, change_settings=False, **values):
+def run_here(path, rounds, change=nudge, change_settings=False, loss=None, **values):
     given = TINY | {"defense": "fedavg", "min_clients": 1, "run_dir": path, "rounds": rounds} | values
     with open_federation(server_settings(nest(given)), change_settings=change_settings) as federation:
         coordinator, intake = federation.coordinator, federation.intake
@@ -24,7 +24,7 @@ def run_here(path, rounds, change=nudge, change_settings=False, **values):
             change(weights := safetensors.torch.load(federation.model.shared.file))
             upload = serialize(weights)
             with intake.spool(
-                claim := Claim("site", coordinator.committed + 1, len(upload), sha256(upload), 1)
+                claim := Claim("site", coordinator.committed + 1, len(upload), sha256(upload), 1, loss)
             ) as file:
                 file.write_bytes(upload)
                 coordinator.admit(claim.round, intake.check(claim, file))

@@ -73,6 +73,8 @@ def _in_words(report: dict[str, Any]) -> Iterator[str]:
         rows.append(["(no class)", *(split["unlabelled"] for split in splits)])
     rows.append(["(all)", *(split["pictures"] for split in splits)])
     yield render_table(["class", *report["splits"]], [list(map(str, row)) for row in rows]) + "\n"
+    for table in report["label_tables"]:
+        yield f"The classes come from {printable(table)}."
     for kind, scale in report["scales"].items():
         found = "" if scale["values"] is None else " run from {:g} to {:g}, and".format(*scale["values"])
         yield "The {}{} are shown from {:g} (black) to {:g} (white).".format(kind, found, *scale["window"])

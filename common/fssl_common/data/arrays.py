@@ -24,7 +24,7 @@ from fssl_common.data.scale import SAMPLED_PICTURES, Scale, Window, scale_of
 from fssl_common.errors import DataError
 from fssl_common.runtime.files import write_atomically
 
-_KEYS = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
+_KEYS = (("x_{}", "y_{}"), ("X_{}", "y_{}"), ("X_{}", "Y_{}"), ("{}_x", "{}_y"), ("{}_images", "{}_labels"))
 """Of a file that holds several splits, as Keras and MedMNIST write it."""
 _NO_CLASS = str(UNLABELLED)
 
@@ -124,10 +124,14 @@ def _read_parts(path: Path, findings: Findings, main: str = "train") -> dict[str
     with _opened(path) as archive:
         keys = {main: ("x", "y")}
         for images, labels in () if "x" in archive else _KEYS:
-            if images.format(main) in archive:
+            if images.format(main) in archive and (labels.format(main) in archive or keys[main][0] == "x"):
                 splits = [split for split in ("train", "test", "val") if images.format(split) in archive]
                 keys = {split: (images.format(split), labels.format(split)) for split in splits}
-        return {split: _read_part(archive, *pair, path, findings) for split, pair in keys.items()}
+        parts = {split: _read_part(archive, *pair, path, findings) for split, pair in keys.items()}
+        used = [key for pair in keys.values() for key in pair]
+        if unused := [key for key in archive if key not in used]:
+            findings.warn(f"Of {path}, only {', '.join(used)} are read, and not {', '.join(unused)}.")
+        return parts
 
 
 def _read_part(archive: Mapping[str, Values], x: str, y: str, path: Path, findings: Findings) -> _Part:
@@ -141,12 +145,15 @@ def _read_part(archive: Mapping[str, Values], x: str, y: str, path: Path, findin
             labels = np.full(len(images), UNLABELLED)
     if labels.size != len(images):
         raise DataError(f"{path} has {len(images)} images in `{x}`, but {labels.size} labels in `{y}`.")
-    return images, list(map(_class_name, labels.reshape(-1).tolist()))
+    names = list(map(_class_name, labels.reshape(-1).tolist()))
+    if set(names) == {_NO_CLASS, "1"}:
+        findings.warn(f"In `{y}` of {path}, -1 means no class. For two classes, use 0 and 1.")
+    return images, names
 
 
 def _class_name(label: object) -> str:
     if isinstance(label, float):
-        return _NO_CLASS if math.isnan(label) else f"{label:g}"
+        return _NO_CLASS if math.isnan(label) else str(int(label)) if label.is_integer() else f"{label:g}"
     return label.decode() if isinstance(label, bytes) else str(label)
 
 
@@ -159,7 +166,7 @@ def _find_scales(arrays: list[Values], window: Window | None, path: Path, findin
         scale = Scale(window) if window else _scale(group)
         if scale is None:
             raise DataError(f"{path} has no pixel values that are finite numbers.")
-        findings.scales[kind] = scale
+        findings.add_scale(kind, scale)
 
 
 def _scale(arrays: list[Values]) -> Scale | None:

@@ -12,7 +12,7 @@ from fssl_common.data.classes import as_in, in_numeric_order, spellings
 from fssl_common.data.findings import Findings
 from fssl_common.data.images import UNLABELLED, DataSet, Split
 from fssl_common.data.labelling import TINY_IMAGENET_LABELS, held_for_testing, label_as_tiny_imagenet, label_from_tables
-from fssl_common.data.layout import Layout, find_layout
+from fssl_common.data.layout import Layout, find_layout, split_words
 from fssl_common.data.listing import Listing, list_classes
 from fssl_common.data.picture_files import PictureFiles
 from fssl_common.data.scale import Window
@@ -40,7 +40,8 @@ def open_folder(root: Path, window: Window | None = None) -> DataSet:
     pictures = Split(labels[files.file_of], files.read)
     for_training, for_testing = np.split(np.arange(len(pictures)), [np.searchsorted(files.file_of, len(train.paths))])
     if not len(for_training):
-        raise DataError(f"{layout.train.path} holds no pictures (JPEG, PNG, TIFF, DICOM, NIfTI, BMP, GIF, WebP).")
+        hint = next((f" To read {path}, give that file itself." for path in train.others if path.endswith(".npz")), "")
+        raise DataError(f"{layout.train.path} holds no pictures (JPEG, PNG, TIFF, DICOM, NIfTI, BMP, GIF, WebP).{hint}")
 
     starts = [len(train.folder.path) + 1] * len(train.paths) + [len(test.folder.path) + 1] * len(test.paths)
     findings.names = lambda: [paths[file][starts[file] :].split(os.sep, 1)[-1] for file in files.file_of]
@@ -103,6 +104,15 @@ def _check_classes(train: Listing, test: Listing, findings: Findings) -> None:
         if len(group) > 1:
             names = " and ".join(map(repr, group))
             findings.warn(f"{names} in {train.folder.path} are separate classes. If they are one, join the folders.")
+    if len(train.classes) > 1 and all(map(split_words, train.classes)):
+        findings.warn(
+            f"The folders in {train.folder.path} are taken as classes. If they are splits, name them train and test."
+        )
+    if (strangers := test.classes - train.classes) and strangers != test.classes:
+        findings.warn(f"{test.folder.path} has the class {min(strangers)!r}, and no training picture has it.")
+    if len(train.classes) == 1 and None in train.names and not findings.tables:
+        stray = train.paths[train.names.index(None)]
+        findings.remarks.append(f"{min(train.classes)!r} is taken as a class, since {stray} lies beside it.")
     if train.classes and test.classes and train.classes.isdisjoint(test.classes):
         problem = f"No class is shared by {train.folder.path} and {test.folder.path}"
         if len(test.classes) == 1:

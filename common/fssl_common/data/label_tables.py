@@ -8,14 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fssl_common.data.layout import split_words
 from fssl_common.errors import DataError
 
 SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"
 _LABEL_HEADINGS = (
     *("label", "labels", "class", "classname", "labelname", "category", "classid", "labelid"),
-    *("target", "diagnosis", "dx", "finding", "y"),
+    *("target", "diagnosis", "dx", "finding"),
 )
+_FILE_HEADING = re.compile("file|image|img|picture|path")
+_FAILED_FORMULA = re.compile(r"#N/A|#[A-Z/0]+[!?]")
+_NUMBER = re.compile(r"\d+(\.0+)?")
+_MARKS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _SPLIT_HEADINGS = ("split", "set", "subset")
 MAX_TABLE_BYTES = 64 << 20
 _PATH_PARTS = 4
@@ -39,18 +44,30 @@ class PictureIndex:
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._places: dict[str, int] = {}
+        self._folders: set[str] = set()
         for place, path in enumerate(paths):
             parts = _parts(path)
+            self._folders.update(parts[-2:-1])
             stem = _parts(parts[-1].removesuffix(".gz").rpartition(".")[0] or parts[-1])
             for key in {*_endings(parts), *_endings(parts[:-1] + stem)}:
                 self._places[key] = _SEVERAL if key in self._places else place
 
     def find(self, cell: str) -> int | None:
-        return next((self._places[key] for key in _endings(_parts(cell)) if key in self._places), None)
+        """A table may be older than the pictures' format or their folder's name."""
+        for parts in map(_parts, (cell, re.sub(r"\.(0+|[A-Za-z]{3,5})$", "", cell))):
+            in_known_folder = not self._folders.isdisjoint(parts[-2:-1])
+            for key in _endings(parts)[: len(parts) - in_known_folder]:
+                if key in self._places:
+                    return self._places[key]
+        return None
 
 
 def is_meant_for_labels(path: Path) -> bool:
     return "label" in path.stem.lower()
+
+
+def may_be_for_labels(path: Path) -> bool:
+    return is_meant_for_labels(path) or bool(split_words(path.stem)) or "truth" in path.stem.lower()
 
 
 def read_table(path: Path, pictures: PictureIndex) -> LabelTable | None:
@@ -81,7 +98,7 @@ def read_table(path: Path, pictures: PictureIndex) -> LabelTable | None:
                 f"but an earlier line gives it {table.labels[place]!r}. Keep one of them."
             )
         elif split_column is not None:
-            table.splits[place] = cells[split_column].casefold()
+            table.splits[place] = cells[split_column]
     return table
 
 
@@ -109,12 +126,14 @@ def _rows(path: Path, pictures: PictureIndex) -> list[Row]:
 def _file_column(rows: list[Row], pictures: PictureIndex) -> int | None:
     """Row numbers and numeric labels may also fit files such as 3.png, so names that are more than numbers win."""
 
-    def fit(column: int) -> tuple[int, int, bool]:
+    def fit(column: int) -> tuple[int, int, int, bool]:
         found = {cells[column] for _, cells in rows if pictures.find(cells[column]) is not None}
-        return sum(not cell.isdecimal() for cell in found), len(found), bool(rows[0][1][column])
+        headings = [_heading(cells[column]) for _, cells in rows[:5]] if found else []
+        headed = 2 if any(map(_FILE_HEADING.search, headings)) else int("id" in headings or "name" in headings)
+        return sum(not _NUMBER.fullmatch(cell) for cell in found), headed, len(found), bool(rows[0][1][column])
 
     best = max(range(len(rows[0][1])), key=fit, default=None) if rows else None
-    return best if best is not None and fit(best)[1] else None
+    return best if best is not None and fit(best)[2] else None
 
 
 def _split_header(rows: list[Row], file_column: int, pictures: PictureIndex) -> tuple[list[str], list[Row]]:
@@ -134,16 +153,20 @@ def _heading(cell: str) -> str:
 
 def _labels(path: Path, header: list[str], headings: list[str], others: list[int], rows: list[Row]) -> list[str] | None:
     def column(place: int) -> list[str]:
-        return [re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cells[place]) for _, cells in rows]
+        cells = ("" if _FAILED_FORMULA.fullmatch(cells[place]) else cells[place] for _, cells in rows)
+        return [re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cell) for cell in cells]
 
     for name in _LABEL_HEADINGS:
         if places := [place for place in others if headings[place] == name]:
             return column(places[0])
-    if len(others) == 1 and (is_meant_for_labels(path) or len(set(column(others[0]))) <= len(rows) / 2):
+    # In any other table, a second column may hold a patient's name, and columns of 0 and 1 anything.
+    if not may_be_for_labels(path):
+        return None
+    if len(others) == 1:
         return column(others[0])
-    marks = list(zip(*map(column, others), strict=True))
-    if len(others) > 1 and all(sorted(row) == ["0"] * (len(row) - 1) + ["1"] for row in marks):
-        return [header[others[row.index("1")]] for row in marks]
+    marks = [[_MARKS.get(cell.casefold(), 2) for cell in row] for row in zip(*map(column, others), strict=True)]
+    if others and all(sum(row) <= 1 for row in marks):
+        return [header[others[row.index(1)]] if 1 in row else "" for row in marks]
     if is_meant_for_labels(path):
         raise DataError(f"It is not clear which column of {path} holds the classes. Give it the heading `label`.")
     return None

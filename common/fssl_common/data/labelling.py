@@ -1,14 +1,13 @@
 """Classes that come from a file beside the pictures, where the folders give none."""
 
-import re
 from collections import Counter
 from pathlib import Path
 
 from fssl_common.data import label_tables
 from fssl_common.data.classes import spellings
 from fssl_common.data.findings import Findings
-from fssl_common.data.label_tables import LabelTable, PictureIndex, is_meant_for_labels
-from fssl_common.data.layout import TEST_WORDS, TRAIN_WORDS
+from fssl_common.data.label_tables import LabelTable, PictureIndex, is_meant_for_labels, may_be_for_labels
+from fssl_common.data.layout import split_words
 from fssl_common.data.listing import Listing
 from fssl_common.data.tree import Folder
 from fssl_common.errors import DataError
@@ -30,28 +29,36 @@ def label_as_tiny_imagenet(listing: Listing) -> None:
 
 def label_from_tables(listing: Listing, others: list[Listing], findings: Findings) -> dict[Path, LabelTable]:
     """Returns the tables that gave `listing` its classes. `others` are the data set's other splits."""
-    paths = _tables_near(listing)
-    has_class_folders = len(listing.classes) > 1
-    if has_class_folders:
-        paths = [path for path in paths if path.stem.lower() == "labels"][:1]
-    elif len(paths) > _MOST_TABLES:  # Each picture has a table of measurements.
-        paths = list(filter(is_meant_for_labels, paths))[:_MOST_TABLES]
+    paths, has_class_folders = _tables_near(listing), len(listing.classes) > 1
+    if any(map(is_meant_for_labels, paths)) or len(paths) > _MOST_TABLES:  # Each picture may have a table of its own.
+        paths = list(filter(may_be_for_labels, paths))[:_MOST_TABLES]
     tables = {}
     for path in paths:
         # A table for all splits is matched against them all, or train/1.png would take the row of test/1.png.
-        shared = [] if _split_words(path) or path.is_relative_to(listing.folder.path) else others
+        shared = [] if split_words(path.stem) or path.is_relative_to(listing.folder.path) else others
         pictures = PictureIndex([picture for split in (listing, *shared) for picture in split.paths])
         table = _read(path, pictures, is_meant_for_labels(path) and not has_class_folders, findings)
         if table and (own := {place: name for place, name in table.labels.items() if place < len(listing.paths)}):
             tables[path] = LabelTable(own, table.splits, table.strangers)
-    labels = _merged(tables, listing)
-    pairs = {(listing.names[place], label) for place, label in labels.items()}
-    if not labels or (has_class_folders and len(pairs) == len({folder for folder, _ in pairs})):
-        return {}  # The table tells no pictures apart that share a folder.
+    if has_class_folders:
+        tables = {path: table for path, table in tables.items() if _overrules_folders(path, table, listing, findings)}
+    if not (labels := _merged(tables, listing)):
+        return {}
+    findings.tables.update(map(str, tables))
     spelled = _one_spelling(Counter(labels.values()), findings)
     listing.names = [spelled.get(labels.get(place, "")) for place in range(len(listing.paths))]
     _warn_of_gaps(listing, tables, findings)
     return tables
+
+
+def _overrules_folders(path: Path, table: LabelTable, listing: Listing, findings: Findings) -> bool:
+    """The folders may be classes, or patients, or parts of a download."""
+    pairs = {(listing.names[place], label) for place, label in table.labels.items()}
+    if all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True)):
+        return False  # It only repeats the folders.
+    if path.stem.lower() != "labels":
+        findings.warn(f"The classes are the folders' names. To take those in {path}, name it labels{path.suffix}.")
+    return path.stem.lower() == "labels"
 
 
 def _read(path: Path, pictures: PictureIndex, required: bool, findings: Findings) -> LabelTable | None:
@@ -75,25 +82,23 @@ def _tables_near(listing: Listing) -> list[Path]:
         files += above.others
         folders.append(above)
         above = above.parent
-    own = {word for folder in folders[:-1] for word in _split_words(Path(folder.name))}
+    own = {word for folder in folders[:-1] for word in split_words(folder.name)}
     found = (Path(path) for path in sorted(files) if path.lower().endswith(label_tables.SUFFIXES))
     # A competition's sample submission holds made-up labels.
     tables = [path for path in found if "submission" not in path.stem.lower() and path.is_file()]
-    return [path for path in tables if not own or not _split_words(path) or own & _split_words(path)]
-
-
-def _split_words(path: Path) -> set[str]:
-    """By their first letters, so that `val` is `validation`."""
-    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.stem).lower()
-    return {word[:3] for word in re.findall("[a-z]+", text) if word in TRAIN_WORDS + TEST_WORDS}
+    return [path for path in tables if not own or not split_words(path.stem) or own & split_words(path.stem)]
 
 
 def held_for_testing(tables: dict[Path, LabelTable]) -> set[int]:
     """The pictures that a `split` column, or a table's own name, sets apart."""
     places: set[int] = set()
     for path, table in tables.items():
-        places |= {place for place, word in table.splits.items() if word in TEST_WORDS}
-        if len(tables) > 1 and _split_words(path) and "tra" not in _split_words(path):
+        places |= {
+            place
+            for place, word in table.splits.items()
+            if split_words(word) - {"tra"} and "tra" not in split_words(word)
+        }
+        if len(tables) > 1 and split_words(path.stem) and "tra" not in split_words(path.stem):
             places |= table.labels.keys()
     return places
 

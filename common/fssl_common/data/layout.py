@@ -27,6 +27,12 @@ class Layout:
     """The single folders that were passed on the way to the classes. Each could be a class with deeper folders."""
 
 
+def split_words(name: str) -> set[str]:
+    """Those in a name, by their first three letters, so that `val` is `validation`."""
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return {word[:3] for word in re.findall("[a-z]+", text) if word in (*TRAIN_WORDS, *TEST_WORDS, "holdout")}
+
+
 def find_layout(root: Folder) -> Layout:
     for top in _chain(root):
         if splits := _splits(top):
@@ -64,7 +70,8 @@ def _splits(top: Folder) -> tuple[Folder, list[Folder]] | None:
     named = [(match, folder) for folder in folders if (match := _SPLIT_NAME.fullmatch(folder.name.lower()))]
     trains = [(match, folder) for match, folder in named if match[2] in TRAIN_WORDS]
     for match, train in sorted(trains, key=lambda pair: len(pair[0][0])):
-        partners = [(m[2], f) for m, f in named if m[2] in TEST_WORDS and m.group(1, 3) == match.group(1, 3)]
+        alike = [(m, f) for m, f in named if m[2] in TEST_WORDS and m[1] == match[1]]
+        partners = [(m[2], f) for m, f in alike if m[3] == match[3] or len(trains) == 1]
         tests = [folder for _, folder in sorted(partners, key=lambda pair: TEST_WORDS.index(pair[0]))]
         alone = all(folder is train or folder in tests for folder in top.subfolders)
         if match[0] == "train":  # Among other folders of pictures, it may be the class of trains.

@@ -126,7 +126,7 @@ class PictureFiles:
                         f"A sample of {self._root} shows no range for its {kind}, so they are shown from "
                         f"{scale.window[0]} to {scale.window[1]}. Set model.window to choose the range."
                     )
-                self._findings.scales[kind] = scale
+                self._findings.add_scale(kind, scale)
             return self._findings.scales[kind].window
 
     def _sample(self, kind: str) -> Iterator[Raster]:

@@ -17,7 +17,7 @@ _VALUES_FROM_A_PICTURE = 1 << 18
 _QUANTILES = 256
 _OUTLIER_SHARE, _OUTLIER_PIXELS = 0.0005, 4
 _OVERSHOOT = 0.05
-_SMALLEST_MARK = 999
+_SMALLEST_MARK = 99
 _POSITIVE_MARKS = (9999, 32767, 99999)
 _VALUES_OF_A_DRAWING = 3  # Among so few, none can be told from a mark.
 # Each with the least share of it that the values must span. Sites agree on these without knowing of each other.
@@ -40,6 +40,8 @@ class Scale:
     window: Window
     values: Window | None = None
     """The range found in a sample, without outliers and no-data marks. None for a window that was given."""
+    usual_span: float | None = None
+    """Three quarters of the sampled pictures span no more than this."""
 
 
 def scale_of(rasters: Iterable[Raster]) -> Scale | None:
@@ -51,7 +53,8 @@ def scale_of(rasters: Iterable[Raster]) -> Scale | None:
     if len(values) == 1:  # The few pixels that stand out are all that there is to see.
         values = _without_marks(np.unique([extremes for _, extremes in summaries]))
     low, high = float(values[0]), float(values[-1])
-    return Scale(_window_for(low, high), (low, high))
+    spans = [min(usual[-1], high) - max(usual[0], low) for usual, _ in summaries]
+    return Scale(_window_for(low, high), (low, high), float(np.quantile(spans, 0.75)))
 
 
 def _summary(raster: Raster) -> tuple[Values, Window] | None:
@@ -68,14 +71,16 @@ def _summary(raster: Raster) -> tuple[Values, Window] | None:
 
 
 def _without_marks(values: Values) -> Values:
-    """Of sorted, distinct values. A mark such as -9999 or 65535 is one large number, far from all the others."""
+    """Of sorted, distinct values. A mark such as -1, -9999 or 65535 is one number, far from all the others."""
 
     def is_mark(value: float, neighbour: float, span: float) -> bool:
         gap = abs(value - neighbour)
-        if value <= -_SMALLEST_MARK or value in _POSITIVE_MARKS:
+        if value <= -999 or value in _POSITIVE_MARKS:
             return gap > span / 8
-        saturated = (0, value) in _CUSTOMARY and value < SIXTEEN_BITS[1]
-        return value >= _SMALLEST_MARK and gap / 2 > span and not saturated
+        if value < 0:
+            return gap > span * (1 - 2 * _OVERSHOOT)
+        may_be_saturated = (0, value) in _CUSTOMARY and value < SIXTEEN_BITS[1]
+        return value >= _SMALLEST_MARK and gap / (64 if may_be_saturated else 2) > span
 
     while len(values) > _VALUES_OF_A_DRAWING:
         span = values[-2] - values[1]

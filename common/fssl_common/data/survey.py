@@ -56,6 +56,7 @@ def survey(data: DataSet, size: int) -> dict[str, Any]:
         "size": size,
         "pictures": count,
         "classes": data.classes,
+        "label_tables": sorted(data.findings.tables),
         "splits": {name: _counts(split, data.classes) for name, split in splits_of(data).items()},
         "scales": {kind: {"values": s.values, "window": s.window} for kind, s in data.findings.scales.items()},
         "pixels": {"darkest": darkest, "brightest": brightest, "mean": round(total / count, 1)},

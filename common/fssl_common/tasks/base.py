@@ -157,7 +157,7 @@ class Task(Plugin):
         on_step: OnStep | None = None,
         round_number: int | None = None,
     ) -> Tensor:
-        """Trains in place and returns the last loss. No step waits for the device."""
+        """Trains in place and returns the mean loss. No step waits for the device."""
         training = self.plan.training
         trained = nn.ModuleList([network] if network.local is None else [network, network.local]).train()
         encoder = list(network.encoder_parameters().values())
@@ -169,17 +169,18 @@ class Task(Plugin):
         if training.head_learning_rate:
             optimizer.param_groups[-1]["lr"] = training.head_learning_rate
         rates = [group["lr"] for group in optimizer.param_groups]
-        loss, wanted = torch.zeros(()), others if head_only else encoder + others
+        total, step, wanted = torch.zeros((), device=network.device), 0, others if head_only else encoder + others
         for step, batch in enumerate(self.batches(examples, generator, epochs, on_step), 1):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * rate_factor(training, round_number or 1, step)
             loss = self.loss(network, batch, generator)
+            total += loss.detach().reshape(())
             optimizer.zero_grad()
             loss.backward(inputs=wanted)
             optimizer.step()
             with torch.no_grad():
                 self.after_step(network)
-        return loss.detach()
+        return total / max(1, step)
 
 
 def rate_factor(training: Training, round_number: int, step: int) -> float:

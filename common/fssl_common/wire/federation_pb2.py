@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!fssl_common/wire/federation.proto\x12\x07\x66ssl.v1\"\x10\n\x0eGetPlanRequest\"$\n\x0fGetPlanResponse\x12\x11\n\tplan_json\x18\x01 \x01(\t\"\r\n\x0bJoinRequest\"7\n\x0cJoinResponse\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x19\n\x11heartbeat_seconds\x18\x02 \x01(\x01\"\x14\n\x12WaitForTaskRequest\"\xe6\x01\n\x04Task\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.fssl.v1.Task.Kind\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\r\x12\x1c\n\x05model\x18\x04 \x01(\x0b\x32\r.fssl.v1.Blob\x12\x11\n\tplan_json\x18\x05 \x01(\t\x12\x0f\n\x07\x63lients\x18\x06 \x01(\r\x12\x1c\n\x05\x66ixed\x18\x07 \x01(\x0b\x32\r.fssl.v1.Blob\x12\x12\n\nfederation\x18\x08 \x01(\t\")\n\x04Kind\x12\x08\n\x04WAIT\x10\x00\x12\t\n\x05TRAIN\x10\x01\x12\x0c\n\x08\x46INISHED\x10\x02\"$\n\x04\x42lob\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x12\n\x10HeartbeatRequest\"*\n\x11HeartbeatResponse\x12\x15\n\rawaited_round\x18\x01 \x01(\r\"&\n\x14\x44ownloadModelRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\"L\n\x0cUploadHeader\x12\r\n\x05round\x18\x01 \x01(\r\x12\x1c\n\x05model\x18\x02 \x01(\x0b\x32\r.fssl.v1.Blob\x12\x0f\n\x07samples\x18\x03 \x01(\x03\"U\n\x12UploadModelRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x15.fssl.v1.UploadHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\x15\n\x13UploadModelResponse\"\x0e\n\x0cLeaveRequest\"\x0f\n\rLeaveResponse\"*\n\x10GetStatusRequest\x12\x16\n\x0eoperator_token\x18\x01 \x01(\t\"\x94\x02\n\x06Status\x12$\n\x05phase\x18\x01 \x01(\x0e\x32\x15.fssl.v1.Status.Phase\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\r\x12\x10\n\x08operator\x18\x04 \x01(\x08\x12\x0f\n\x07\x64\x65\x66\x65nse\x18\x05 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x06 \x01(\t\x12\x0f\n\x07\x61waited\x18\x07 \x03(\t\x12&\n\x07\x63lients\x18\x08 \x03(\x0b\x32\x15.fssl.v1.ClientRecord\x12\x0f\n\x07warning\x18\t \x01(\t\"C\n\x05Phase\x12\r\n\tGATHERING\x10\x00\x12\x0c\n\x08TRAINING\x10\x01\x12\x0f\n\x0b\x41GGREGATING\x10\x02\x12\x0c\n\x08\x46INISHED\x10\x03\"\xc8\x01\n\x0c\x43lientRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07present\x18\x02 \x01(\x08\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\r\x12\x10\n\x08rejected\x18\x04 \x01(\r\x12\x0f\n\x07refused\x18\x05 \x01(\r\x12\x0e\n\x06missed\x18\x06 \x01(\r\x12\x19\n\x11left_out_in_a_row\x18\x07 \x01(\r\x12\x17\n\nlast_score\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0blast_reason\x18\t \x01(\tB\r\n\x0b_last_score2\xfd\x03\n\nFederation\x12<\n\x07GetPlan\x12\x17.fssl.v1.GetPlanRequest\x1a\x18.fssl.v1.GetPlanResponse\x12\x33\n\x04Join\x12\x14.fssl.v1.JoinRequest\x1a\x15.fssl.v1.JoinResponse\x12\x39\n\x0bWaitForTask\x12\x1b.fssl.v1.WaitForTaskRequest\x1a\r.fssl.v1.Task\x12\x42\n\tHeartbeat\x12\x19.fssl.v1.HeartbeatRequest\x1a\x1a.fssl.v1.HeartbeatResponse\x12@\n\rDownloadModel\x12\x1d.fssl.v1.DownloadModelRequest\x1a\x0e.fssl.v1.Chunk0\x01\x12J\n\x0bUploadModel\x12\x1b.fssl.v1.UploadModelRequest\x1a\x1c.fssl.v1.UploadModelResponse(\x01\x12\x36\n\x05Leave\x12\x15.fssl.v1.LeaveRequest\x1a\x16.fssl.v1.LeaveResponse\x12\x37\n\tGetStatus\x12\x19.fssl.v1.GetStatusRequest\x1a\x0f.fssl.v1.Statusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!fssl_common/wire/federation.proto\x12\x07\x66ssl.v1\"\x10\n\x0eGetPlanRequest\"$\n\x0fGetPlanResponse\x12\x11\n\tplan_json\x18\x01 \x01(\t\"\r\n\x0bJoinRequest\"7\n\x0cJoinResponse\x12\x0c\n\x04seat\x18\x01 \x01(\r\x12\x19\n\x11heartbeat_seconds\x18\x02 \x01(\x01\"\x14\n\x12WaitForTaskRequest\"\xe6\x01\n\x04Task\x12 \n\x04kind\x18\x01 \x01(\x0e\x32\x12.fssl.v1.Task.Kind\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\r\x12\x1c\n\x05model\x18\x04 \x01(\x0b\x32\r.fssl.v1.Blob\x12\x11\n\tplan_json\x18\x05 \x01(\t\x12\x0f\n\x07\x63lients\x18\x06 \x01(\r\x12\x1c\n\x05\x66ixed\x18\x07 \x01(\x0b\x32\r.fssl.v1.Blob\x12\x12\n\nfederation\x18\x08 \x01(\t\")\n\x04Kind\x12\x08\n\x04WAIT\x10\x00\x12\t\n\x05TRAIN\x10\x01\x12\x0c\n\x08\x46INISHED\x10\x02\"$\n\x04\x42lob\x12\x0c\n\x04size\x18\x01 \x01(\x04\x12\x0e\n\x06sha256\x18\x02 \x01(\t\"\x15\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x12\n\x10HeartbeatRequest\"*\n\x11HeartbeatResponse\x12\x15\n\rawaited_round\x18\x01 \x01(\r\"&\n\x14\x44ownloadModelRequest\x12\x0e\n\x06sha256\x18\x01 \x01(\t\"h\n\x0cUploadHeader\x12\r\n\x05round\x18\x01 \x01(\r\x12\x1c\n\x05model\x18\x02 \x01(\x0b\x32\r.fssl.v1.Blob\x12\x0f\n\x07samples\x18\x03 \x01(\x03\x12\x11\n\x04loss\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x07\n\x05_loss\"U\n\x12UploadModelRequest\x12\'\n\x06header\x18\x01 \x01(\x0b\x32\x15.fssl.v1.UploadHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04part\"\x15\n\x13UploadModelResponse\"\x0e\n\x0cLeaveRequest\"\x0f\n\rLeaveResponse\"*\n\x10GetStatusRequest\x12\x16\n\x0eoperator_token\x18\x01 \x01(\t\"\x94\x02\n\x06Status\x12$\n\x05phase\x18\x01 \x01(\x0e\x32\x15.fssl.v1.Status.Phase\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\r\x12\x10\n\x08operator\x18\x04 \x01(\x08\x12\x0f\n\x07\x64\x65\x66\x65nse\x18\x05 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x06 \x01(\t\x12\x0f\n\x07\x61waited\x18\x07 \x03(\t\x12&\n\x07\x63lients\x18\x08 \x03(\x0b\x32\x15.fssl.v1.ClientRecord\x12\x0f\n\x07warning\x18\t \x01(\t\"C\n\x05Phase\x12\r\n\tGATHERING\x10\x00\x12\x0c\n\x08TRAINING\x10\x01\x12\x0f\n\x0b\x41GGREGATING\x10\x02\x12\x0c\n\x08\x46INISHED\x10\x03\"\xc8\x01\n\x0c\x43lientRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07present\x18\x02 \x01(\x08\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\r\x12\x10\n\x08rejected\x18\x04 \x01(\r\x12\x0f\n\x07refused\x18\x05 \x01(\r\x12\x0e\n\x06missed\x18\x06 \x01(\r\x12\x19\n\x11left_out_in_a_row\x18\x07 \x01(\r\x12\x17\n\nlast_score\x18\x08 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0blast_reason\x18\t \x01(\tB\r\n\x0b_last_score2\xfd\x03\n\nFederation\x12<\n\x07GetPlan\x12\x17.fssl.v1.GetPlanRequest\x1a\x18.fssl.v1.GetPlanResponse\x12\x33\n\x04Join\x12\x14.fssl.v1.JoinRequest\x1a\x15.fssl.v1.JoinResponse\x12\x39\n\x0bWaitForTask\x12\x1b.fssl.v1.WaitForTaskRequest\x1a\r.fssl.v1.Task\x12\x42\n\tHeartbeat\x12\x19.fssl.v1.HeartbeatRequest\x1a\x1a.fssl.v1.HeartbeatResponse\x12@\n\rDownloadModel\x12\x1d.fssl.v1.DownloadModelRequest\x1a\x0e.fssl.v1.Chunk0\x01\x12J\n\x0bUploadModel\x12\x1b.fssl.v1.UploadModelRequest\x1a\x1c.fssl.v1.UploadModelResponse(\x01\x12\x36\n\x05Leave\x12\x15.fssl.v1.LeaveRequest\x1a\x16.fssl.v1.LeaveResponse\x12\x37\n\tGetStatus\x12\x19.fssl.v1.GetStatusRequest\x1a\x0f.fssl.v1.Statusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -56,23 +56,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DOWNLOADMODELREQUEST']._serialized_start=554
   _globals['_DOWNLOADMODELREQUEST']._serialized_end=592
   _globals['_UPLOADHEADER']._serialized_start=594
-  _globals['_UPLOADHEADER']._serialized_end=670
-  _globals['_UPLOADMODELREQUEST']._serialized_start=672
-  _globals['_UPLOADMODELREQUEST']._serialized_end=757
-  _globals['_UPLOADMODELRESPONSE']._serialized_start=759
-  _globals['_UPLOADMODELRESPONSE']._serialized_end=780
-  _globals['_LEAVEREQUEST']._serialized_start=782
-  _globals['_LEAVEREQUEST']._serialized_end=796
-  _globals['_LEAVERESPONSE']._serialized_start=798
-  _globals['_LEAVERESPONSE']._serialized_end=813
-  _globals['_GETSTATUSREQUEST']._serialized_start=815
-  _globals['_GETSTATUSREQUEST']._serialized_end=857
-  _globals['_STATUS']._serialized_start=860
-  _globals['_STATUS']._serialized_end=1136
-  _globals['_STATUS_PHASE']._serialized_start=1069
-  _globals['_STATUS_PHASE']._serialized_end=1136
-  _globals['_CLIENTRECORD']._serialized_start=1139
-  _globals['_CLIENTRECORD']._serialized_end=1339
-  _globals['_FEDERATION']._serialized_start=1342
-  _globals['_FEDERATION']._serialized_end=1851
+  _globals['_UPLOADHEADER']._serialized_end=698
+  _globals['_UPLOADMODELREQUEST']._serialized_start=700
+  _globals['_UPLOADMODELREQUEST']._serialized_end=785
+  _globals['_UPLOADMODELRESPONSE']._serialized_start=787
+  _globals['_UPLOADMODELRESPONSE']._serialized_end=808
+  _globals['_LEAVEREQUEST']._serialized_start=810
+  _globals['_LEAVEREQUEST']._serialized_end=824
+  _globals['_LEAVERESPONSE']._serialized_start=826
+  _globals['_LEAVERESPONSE']._serialized_end=841
+  _globals['_GETSTATUSREQUEST']._serialized_start=843
+  _globals['_GETSTATUSREQUEST']._serialized_end=885
+  _globals['_STATUS']._serialized_start=888
+  _globals['_STATUS']._serialized_end=1164
+  _globals['_STATUS_PHASE']._serialized_start=1097
+  _globals['_STATUS_PHASE']._serialized_end=1164
+  _globals['_CLIENTRECORD']._serialized_start=1167
+  _globals['_CLIENTRECORD']._serialized_end=1367
+  _globals['_FEDERATION']._serialized_start=1370
+  _globals['_FEDERATION']._serialized_end=1879
 # @@protoc_insertion_point(module_scope)

@@ -91,14 +91,16 @@ class DownloadModelRequest(_message.Message):
     def __init__(self, sha256: _Optional[str] = ...) -> None: ...
 
 class UploadHeader(_message.Message):
-    __slots__ = ("round", "model", "samples")
+    __slots__ = ("round", "model", "samples", "loss")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
     round: int
     model: Blob
     samples: int
-    def __init__(self, round: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., samples: _Optional[int] = ...) -> None: ...
+    loss: float
+    def __init__(self, round: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., samples: _Optional[int] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class UploadModelRequest(_message.Message):
     __slots__ = ("header", "data")

@@ -44,7 +44,7 @@ def run_inline(parties: Parties, workers: int | None, on_progress: Callable[[], 
                     if not trainings:
                         raise FsslError(f"Round {number} cannot close: too many uploads were refused.")
                     for client in list(trainings):
-                        _hand_in(federation, client, trainings.pop(client).result(), participants[client].samples)
+                        _hand_in(federation, client, trainings.pop(client).result(), participants[client])
                     if closed := coordinator.tick():
                         conclusion = federation.conclude(closed)
                         federation.commit(closed, conclusion)
@@ -54,9 +54,9 @@ def run_inline(parties: Parties, workers: int | None, on_progress: Callable[[], 
                 stopping.set()
 
 
-def _hand_in(federation: Federation, client: str, upload: bytes, samples: int) -> None:
+def _hand_in(federation: Federation, client: str, upload: bytes, participant: Participant) -> None:
     coordinator, intake = federation.coordinator, federation.intake
-    claim = Claim(client, coordinator.committed + 1, len(upload), sha256(upload), samples)
+    claim = Claim(client, coordinator.committed + 1, len(upload), sha256(upload), participant.samples, participant.loss)
     while True:  # As a client would, it tries again where the server had trouble.
         try:
             with intake.spool(claim) as path:

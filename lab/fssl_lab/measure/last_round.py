@@ -7,6 +7,7 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from fssl_common.errors import DataError, RunFolderError
 from fssl_common.models.weights import read_description, read_weights, serialize
 from fssl_common.runtime.files import write_atomically
 from fssl_lab.experiment.setup import Setup
@@ -46,4 +47,7 @@ def measure_last_round(setup: Setup, folder: RunFolder, number: int) -> None:
 def read_last_round(run_dir: Path) -> tuple[Findings, dict[str, Tensor]] | None:
     """`embeddings` is (models, samples, features): the global model, and then the uploads by id."""
     path = run_dir / LAST_ROUND_FILE
-    return (Findings(**read_description(path)), read_weights(path)) if path.exists() else None
+    try:
+        return (Findings(**read_description(path)), read_weights(path)) if path.exists() else None
+    except (DataError, ValueError) as error:
+        raise RunFolderError(f"{path} is damaged. Remove it, and the report leaves out its pictures.") from error

@@ -12,7 +12,7 @@ from fssl_server.storage.run_folder import RunFolder
 
 def write_report(folder: Path, out: Path) -> Path:
     """`folder` is a run, or holds sweeps, or holds runs. Returns the page."""
-    if RunFolder(folder).header.exists():
+    if RunFolder(folder).header.exists() or RunFolder(folder).log.exists():
         sections = run_sections(RunFolder(folder))
     else:
         sections = [sweep_section(path) for path in sorted(folder.glob(f"*{SWEEP_SUFFIX}"))]

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -25,8 +25,8 @@ ROLE_STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def by_round(panels: Mapping[str, Series], shares: bool = True) -> bytes:
-    """Panels side by side, which have the same lines. `shares` lie between 0 and 1."""
+def by_round(panels: Mapping[str, Series], axis: Literal["shares", "changes", "numbers"] = "shares") -> bytes:
+    """Panels side by side, which have the same lines. Shares lie between 0 and 1, and they and changes are percent."""
     figure = _figure()
     for axes, (title, series) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for index, (name, points) in enumerate(series.items()):
@@ -34,8 +34,9 @@ def by_round(panels: Mapping[str, Series], shares: bool = True) -> bytes:
             style = ("-", "--", ":")[index // 10 % 3]
             axes.plot(x, y, style, marker="o" if len(x) < 40 else "", markersize=3, label=_plain(name))
         _label(axes, title)
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        if shares:
+        if axis != "numbers":
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if axis == "shares":
             axes.set_ylim(0, 1.03)
     if len(series) > 1:
         figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize=8)

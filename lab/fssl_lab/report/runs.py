@@ -75,7 +75,11 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
     if readings:
         parts.append(Picture("Round 0 is the model before the attack.", comparison_plot([folder])))
     elif accuracies := [(record.round, record.accuracy) for record in records if record.accuracy is not None]:
-        parts.append(Picture("On the operator's labelled images.", plots.by_round({"Accuracy": {"": accuracies}})))
+        curve = [(0, records[-1].first_accuracy), *accuracies]
+        caption = f"On the operator's labelled images. The best kept model is that of round {folder.best_round()}."
+        parts.append(Picture(caption, plots.by_round({"Accuracy": {"": curve}})))
+    if any(record.health or record.claimed_loss is not None for record in records):
+        parts.append(Picture("All but the clients' claim are measured on the server's images.", _health_plot(records)))
     rows = [
         (
             r.round,
@@ -85,6 +89,7 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
             len(r.refusals),
             len(r.missing),
             r.seconds,
+            r.claimed_loss,
             *((r.health.loss, r.health.spread, r.health.rank, r.health.gradient) if r.health else [None] * 4),
             r.remark,
         )
@@ -99,6 +104,7 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
         "refused",
         "missing",
         "seconds",
+        "claimed loss",
         "loss",
         "spread",
         "rank",
@@ -106,6 +112,13 @@ def _outcome(folder: RunFolder, records: list[RoundRecord], experiment: dict[str
         "remark",
     ]
     return [*parts, Table(f"{name} rounds", "Each round in figures", headings, rows, folded=True)]
+
+
+def _health_plot(records: list[RoundRecord]) -> bytes:
+    panels = {"The clients' claimed loss": {"": [(r.round, r.claimed_loss) for r in records]}}
+    for key in ("loss", "spread", "rank"):
+        panels[key.capitalize()] = {"": [(r.round, getattr(r.health, key)) for r in records if r.health]}
+    return plots.by_round(panels, axis="numbers")
 
 
 def _roles(experiment: dict[str, Any]) -> Callable[[str, int], str]:
@@ -177,7 +190,7 @@ def _backdoor(folder: RunFolder, experiment: dict[str, Any], name: str) -> list[
     if readings and readings[0].target_likeness:
         gaps = {"Class gap, relative to round 0": {"": [(r.round, r.gap_change(readings[0])) for r in readings]}}
         caption = "How much closer the other classes lie to the target in the global model (the paper's Eq. 13-15)."
-        parts.append(Picture(caption, plots.by_round(gaps, shares=False)))
+        parts.append(Picture(caption, plots.by_round(gaps, axis="changes")))
     if last_round and readings:
         findings, tensors = last_round
         roles = [_roles(experiment)(client, findings.round) for client in findings.uploads]

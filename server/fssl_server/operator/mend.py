@@ -11,7 +11,7 @@ from pathlib import Path
 from fssl_common import registry
 from fssl_common.errors import DataError, RunFolderError
 from fssl_common.models.weights import read_description
-from fssl_common.runtime.files import PRIVATE_FILE, write_atomically, write_json
+from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically, write_json
 from fssl_common.settings.layers import Tree
 from fssl_common.wire.chunks import sha256
 from fssl_server.storage.migration import FORMAT_VERSION
@@ -19,10 +19,12 @@ from fssl_server.storage.records import RoundRecord
 from fssl_server.storage.run_folder import Damage, RunFolder
 from fssl_server.storage.startup import saved_settings
 
+MOST_GARBLED_DIGITS = 8
+
 
 def mend(folder: RunFolder) -> list[str]:
     """Returns what was done, in sentences."""
-    if not folder.kept_models():
+    if not (folder.kept_models() or (folder.log.exists() and folder.newest_model.exists())):
         raise RunFolderError(f"{folder.path} is not a run folder: it has no models.")
     with folder.lock():
         return _Mending(folder).run()
@@ -76,9 +78,10 @@ class _Mending:
 
     def _mend_rounds(self) -> None:
         folder, intact = self._folder, self._intact_records()
+        folder.model(0).parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
         newest, kept = _digest(folder.newest_model), folder.kept_models()
-        # The last model may be what a crash left of a round, unless it was published.
-        committed = kept if _digest(folder.model(kept[-1])) == newest else kept[:-1]
+        # The last model may be what a crash left of a round, while the one before is still the published one.
+        committed = kept[:-1] if kept and newest in ("", _digest(folder.model(kept[-1] - 1))) else kept
         records = [intact.get(n) or self._stand_in(n, intact) for n in range(1, max([0, *intact, *committed]) + 1)]
         last = next((record.round for record in reversed(records) if self._has_its_model(record, newest)), 0)
         if not last:
@@ -94,6 +97,8 @@ class _Mending:
             )
         if last < len(records):
             self._deeds.append(f"The run is back at round {last}, whose model is the newest intact one.")
+        if newest and newest != _digest(folder.model(last)):
+            shutil.copy(folder.newest_model, self._aside)
         if folder.log.exists():
             shutil.copy(folder.log, self._aside / f"whole-{folder.log.name}")
         write_atomically(folder.log, "".join(r.model_dump_json() + "\n" for r in records).encode(), PRIVATE_FILE)
@@ -107,7 +112,7 @@ class _Mending:
             with contextlib.suppress(ValueError):
                 parsed.append(RoundRecord.model_validate_json(line))
         intact: dict[int, RoundRecord] = {}
-        last, most = 0, max(len(lines), *self._folder.kept_models())
+        last, most = 0, max([len(lines), *self._folder.kept_models()])
         for record, following in zip(parsed, [*parsed[1:], None], strict=False):
             if last < record.round <= most and (
                 record.round == last + 1 or not following or following.round > record.round
@@ -124,7 +129,7 @@ class _Mending:
             seconds=0,
             aggregation_seconds=0,
             defense=registry.bare(defense),
-            model_sha256=_digest(self._folder.model(number)),
+            model_sha256=self._digest_in_damaged_log(number),
             model_kept=None,
             selected=[],
             missing=[],
@@ -133,14 +138,23 @@ class _Mending:
             lost=True,
         )
 
+    def _digest_in_damaged_log(self, number: int) -> str:
+        """The last line may still tell which of the newest model's two files is sound."""
+        newest, is_last = _digest(self._folder.newest_model), number == max([0, *self._folder.kept_models()])
+        in_last_line = newest and newest.encode() in b"".join(self._folder.lines()[number - 1 :])
+        return newest if is_last and in_last_line else _digest(self._folder.model(number))
+
     def _has_its_model(self, record: RoundRecord, newest: str) -> bool:
-        """The log, the round's file and model.safetensors are three witnesses, of which two must agree."""
+        """The log, the round's file and model.safetensors are three witnesses, of which two must agree.
+
+        Either file may be a copy of the other, so together they outvote only a digest that is all but theirs.
+        """
         path = self._folder.model(record.round)
         own = _digest(path)
         if newest and record.model_sha256 == newest != own:
             self._replace(path, "It is back, from model.safetensors.")
             write_atomically(path, self._folder.newest_model.read_bytes())
-        elif own and own == newest:
+        elif own and own == newest and sum(map(str.__ne__, own, record.model_sha256)) <= MOST_GARBLED_DIGITS:
             record.model_sha256 = own
         elif own != record.model_sha256:
             return False

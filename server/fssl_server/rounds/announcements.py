@@ -3,6 +3,7 @@
 import logging
 import shlex
 from collections.abc import Mapping
+from datetime import timedelta
 
 from fssl_common.runtime.tables import percent
 from fssl_server.storage.records import ClientHistory, RoundRecord, verdict_table
@@ -15,11 +16,12 @@ WARN_AFTER_ROUNDS = 5
 
 def log_round(record: RoundRecord, histories: Mapping[str, ClientHistory], folder: RunFolder) -> None:
     log.info(
-        "Round %d is committed: %s accepted %d of %d uploads.%s",
+        "Round %d is committed: %s accepted %d of %d uploads.%s%s",
         record.round,
         record.defense,
         sum(verdict.accepted for verdict in record.verdicts),
         len(record.verdicts),
+        "" if record.claimed_loss is None else f" They claim a loss of {record.claimed_loss:.4g}.",
         "" if record.accuracy is None else f" Accuracy {percent(record.accuracy)}.",
         extra={
             "table": verdict_table(record.verdicts, record.refusals, record.missing),
@@ -28,10 +30,10 @@ def log_round(record: RoundRecord, histories: Mapping[str, ClientHistory], folde
     )
     if record.model_kept:
         log.warning("The model stays as it was: %s.", record.model_kept)
-    if record.health and record.health.warning:
+    if record.ailment:
         log.warning(
             "The model is ailing: %s. The last healthy one is kept: fssl rollback %s --to %d",
-            record.health.warning,
+            record.ailment,
             shlex.quote(str(folder.path)),
             folder.last_healthy(),
         )
@@ -45,3 +47,9 @@ def log_round(record: RoundRecord, histories: Mapping[str, ClientHistory], folde
                 history.left_out_in_a_row,
                 history.last_reason,
             )
+
+
+def log_forecast(record: RoundRecord, rounds_left: int) -> None:
+    if rounds_left > 0:
+        rest = timedelta(seconds=round(record.seconds * rounds_left))
+        log.info("That round took %.1f s. At this pace, the other %d will take %s.", record.seconds, rounds_left, rest)

@@ -36,6 +36,7 @@ class Admitted:
     upload: Upload
     sha256: str
     path: Path
+    claimed_loss: float | None = None
 
 
 @dataclass

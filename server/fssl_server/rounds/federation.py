@@ -3,12 +3,14 @@
 The gRPC service and the lab's inline launcher both drive this, and nothing else.
 """
 
+import math
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from statistics import median_low
 from typing import Self
 
 import safetensors.torch
@@ -29,7 +31,7 @@ from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.progress import Progress
 from fssl_server.defenses.round import Upload
 from fssl_server.rounds import announcements
-from fssl_server.rounds.coordinator import Coordinator, OpenRound, min_round_size
+from fssl_server.rounds.coordinator import Admitted, Coordinator, OpenRound, min_round_size
 from fssl_server.rounds.intake import Intake
 from fssl_server.rounds.members import Clock, Members
 from fssl_server.rounds.own_images import inspection_examples, known_classes, make_inspector
@@ -77,6 +79,11 @@ class _Spooled:
 
     def __iter__(self) -> Iterator[Upload]:
         return (replace(each.upload, weights=safetensors.torch.load_file(each.path)) for each in self._admitted)
+
+
+def _claimed_loss(accepted: Iterable[Admitted]) -> float | None:
+    claims = [each.claimed_loss for each in accepted if each.claimed_loss is not None]
+    return median_low(finite) if (finite := list(filter(math.isfinite, claims))) else None
 
 
 @contextmanager
@@ -131,6 +138,10 @@ class Federation:
         for record in folder.records():
             self._count(record)
         self.forget_open_round()
+        self._resumed_after = self.coordinator.committed
+        self.first_accuracy: float | None = None
+        if self._monitored and folder.model(0).exists():
+            self.first_accuracy = self._accuracy(read_weights(folder.model(0)))
 
     def save_members(self) -> None:
         if self.members.changed:
@@ -158,7 +169,9 @@ class Federation:
             missing=round.missing(),
             refusals=[round.refusals[client] for client in sorted(round.refusals)],
             verdicts=aggregate.verdicts,
+            claimed_loss=_claimed_loss(round.admitted[v.client] for v in aggregate.verdicts if v.accepted),
             accuracy=self._accuracy(model.weights),
+            first_accuracy=self.first_accuracy,
             health=aggregate.health,
             state_sha256=sha256(state),
         )
@@ -187,6 +200,8 @@ class Federation:
         self.model, record = conclusion.model, conclusion.record
         self._count(record)
         announcements.log_round(record, self.histories, self.folder)
+        if record.round == self._resumed_after + 1:
+            announcements.log_forecast(record, self.coordinator.last_round - record.round)
         self._idle_in_a_row = self._idle_in_a_row + 1 if record.model_kept else 0
         if self._idle_in_a_row == self.settings.max_idle_rounds:
             raise RoundError(

@@ -28,6 +28,7 @@ class Claim:
     size: int
     sha256: str
     samples: int
+    loss: float | None = None
 
 
 class Intake:
@@ -69,4 +70,4 @@ class Intake:
         """Slow: may run in a worker thread, but not beside another check or the defense."""
         upload = self._checks.read(claim.client, claim.samples, path, self._base())
         # The file is mapped again when it is needed, so that its pages are not the server's memory meanwhile.
-        return Admitted(replace(upload, weights={}), claim.sha256, path)
+        return Admitted(replace(upload, weights={}), claim.sha256, path, claim.loss)

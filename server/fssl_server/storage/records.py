@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from fssl_common.runtime.tables import render_table
+from fssl_common.runtime.tables import percent, render_table
 
 NOT_INSPECTED = "not inspected"
+TOLERATED_FALL = 0.03
+"""Of accuracy, which varies by about a point from round to round."""
 
 
 class VerdictRecord(BaseModel):
@@ -66,11 +68,22 @@ class RoundRecord(BaseModel):
     missing: list[str]
     refusals: list[RefusalRecord]
     verdicts: list[VerdictRecord]
+    claimed_loss: float | None = None
+    """The median of what the accepted clients say that their loss was."""
     accuracy: float | None = None
+    first_accuracy: float | None = None
+    """Of the run's first model, on the same images."""
     health: Health | None = None
     state_sha256: str | None = None
     lost: bool = False
     """`fssl mend` wrote this line, in place of one that was damaged."""
+
+    @property
+    def ailment(self) -> str | None:
+        now, first = self.accuracy, self.first_accuracy
+        if now is not None and first is not None and now < first - TOLERATED_FALL:
+            return f"its accuracy has fallen from {percent(first)} at the start to {percent(now)}"
+        return self.health.warning if self.health else None
 
     @property
     def remark(self) -> str | None:
@@ -79,7 +92,7 @@ class RoundRecord(BaseModel):
             return "its record was lost"
         if self.model_kept:
             return f"the model stayed as it was, as {self.model_kept}"
-        return f"the model is ailing, as {self.health.warning}" if self.health and self.health.warning else None
+        return f"the model is ailing, as {self.ailment}" if self.ailment else None
 
     def fates(self) -> dict[str, Fate]:
         reasons = {refusal.client: refusal.reason for refusal in self.refusals}

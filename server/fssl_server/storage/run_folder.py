@@ -66,6 +66,7 @@ class RunFolder:
         self.header = path / "run.json"
         self.log = path / "rounds.jsonl"
         self.newest_model = path / "model.safetensors"
+        self.best_model = path / "best.safetensors"
         self.inspection = path / "inspection.safetensors"
         self.members = path / "clients.json"
         self.secret = path / "secret"
@@ -100,6 +101,7 @@ class RunFolder:
     def read_header(self) -> dict[str, Any]:
         """In today's format, whichever release wrote it."""
         if not self.header.exists():
+            self._refuse_lost_header()
             raise RunFolderError(f"{self.path} is not a run folder: it has no run.json.")
         try:
             header = json.loads(self.header.read_bytes())
@@ -165,11 +167,11 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         if not self.header.exists():
-            if self.log.exists() and self.model(0).exists():
-                raise Damage(self.path, f"{self.header} is missing.")
+            self._refuse_lost_header()
             ours = (
                 self.log,
                 self.newest_model,
+                self.best_model,
                 self.incoming,
                 self.recording(0).parent,
                 self.state(0).parent,
@@ -186,13 +188,18 @@ class RunFolder:
         with self.lock():
             yield
 
+    def _refuse_lost_header(self) -> None:
+        if self.log.exists() and self.model(0).exists():
+            raise Damage(self.path, f"{self.header} is missing.")
+
     def lock(self) -> AbstractContextManager[None]:
         return exclusive(self.path / "server.lock", f"Another server is using {self.path}.")
 
     def token(self, name: str) -> str:
         """Random, and made anew where the file is missing or holds too little to be a secret."""
         path = self.path / name
-        if not path.exists() or len(path.read_bytes().strip()) < 16:
+        text = path.read_text(errors="replace").strip() if path.exists() else ""
+        if len(text) < 16 or not text.isprintable():
             write_atomically(path, secrets.token_hex(32).encode(), PRIVATE_FILE)
         return path.read_text(errors="replace").strip()
 
@@ -206,15 +213,15 @@ class RunFolder:
         last = len(self.lines())
         # A crash leaves at most the next round's model, and never as model.safetensors.
         later = [number for number in self.kept_models() if number > last]
-        if later and (later != [last + 1] or not self.log.exists() or self._was_published(last + 1)):
+        if later and (later != [last + 1] or not self.log.exists() or self._has_published_after(last)):
             raise Damage(self.path, f"{self.log} ends at round {last}, but there is a model of round {later[-1]}.")
         return self._reset()
 
-    def _was_published(self, number: int) -> bool:
-        """Unless the round changed nothing, which makes its model the same file as the one before."""
-        files = (self.newest_model, self.model(number), self.model(number - 1))
-        newest, this, before = (path.read_bytes() if path.exists() else None for path in files)
-        return newest == this != before
+    def _has_published_after(self, number: int) -> bool:
+        newest, then = (
+            path.read_bytes() if path.exists() else None for path in (self.newest_model, self.model(number))
+        )
+        return newest not in (None, then)
 
     def _reset(self) -> bytes:
         records = self.records()
@@ -225,6 +232,7 @@ class RunFolder:
         _remove(self.incoming)
         self.incoming.mkdir(PRIVATE_FOLDER)
         write_atomically(self.newest_model, model, PRIVATE_FILE)
+        self._publish_best()
         return model
 
     def commit(self, record: RoundRecord, model: bytes, state: bytes) -> None:
@@ -236,6 +244,21 @@ class RunFolder:
             log.flush()
             os.fsync(log.fileno())
         write_atomically(self.newest_model, model, PRIVATE_FILE)
+        if record.accuracy is not None:
+            self._publish_best()
+
+    def best_round(self) -> int | None:
+        """The most accurate of the kept models, on the operator's present images. None where none is measured."""
+        measured = [record for record in self.records() if record.accuracy is not None]
+        if not measured:
+            return None
+        first, kept = measured[-1].first_accuracy, set(self.kept_models())
+        accuracies = {0: first} | {r.round: r.accuracy for r in measured if r.first_accuracy == first}
+        return max(kept & accuracies.keys(), key=lambda number: (accuracies[number] or 0, number), default=None)
+
+    def _publish_best(self) -> None:
+        if (best := self.best_round()) is not None:
+            write_atomically(self.best_model, self.model(best).read_bytes(), PRIVATE_FILE)
 
     def check_progress(self) -> None:
         """For a run that has had its last round."""
@@ -246,10 +269,10 @@ class RunFolder:
         return next((record.round for record in reversed(self.records()) if not record.remark), 0)
 
     def prune(self, oldest_kept: int) -> None:
-        """The first model always stays, and so does the last healthy one."""
-        healthy = self.last_healthy()
+        """The first model always stays, and so do the last healthy one and the best."""
+        spared = self.last_healthy(), self.best_round()
         for number, path in (*self._numbered("models"), *self._numbered("state")):
-            if 0 < number < oldest_kept and number != healthy:
+            if 0 < number < oldest_kept and number not in spared:
                 path.unlink(missing_ok=True)
 
     def set_aside_after(self, number: int, aside: Path) -> None:
@@ -261,6 +284,8 @@ class RunFolder:
             copy = aside / path.relative_to(self.path)
             copy.parent.mkdir(exist_ok=True)
             (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
+        if self.best_model.exists():
+            shutil.move(self.best_model, aside)
         write_atomically(self.log, b"".join(lines[:number]), PRIVATE_FILE)
         self._reset()
 

@@ -10,7 +10,7 @@ import torch
 from fssl_common import registry
 from fssl_common.errors import DataError, RunFolderError, SettingsError
 from fssl_common.models.checkpoints import weights_file
-from fssl_common.models.files import describe_model
+from fssl_common.models.files import describe_model, read_plan
 from fssl_common.models.weights import layout_mismatch, read_weights, serialize
 from fssl_common.runtime import devices
 from fssl_common.runtime.files import PRIVATE_FILE, write_atomically, write_json
@@ -89,6 +89,9 @@ def _continued(
     if saved:
         old = recorded(saved, contents | header["contents"], header["resolved"])
         chosen, unchosen = definition.changes_since(old)
+    else:
+        then, given = dict(read_plan(folder.newest_model).model), dict(inspector.network.settings)
+        chosen = [f"model.{key}: {then[key]}, and now {value}" for key, value in given.items() if then[key] != value]
     other_shape = layout_mismatch(inspector.network.state_dict(), read_weights(folder.newest_model))
     fixed = other_shape or any(change.startswith(_SHAPES_THE_MODEL) for change in chosen)
     if fixed or (chosen and not change_settings):

@@ -53,7 +53,8 @@ class Receiver:
             self._federation.coordinator.refuse(caller.client, 0, refusal)
             raise
         header = first.header
-        return Claim(caller.client, header.round, header.model.size, header.model.sha256, header.samples)
+        loss = header.loss if header.HasField("loss") else None
+        return Claim(caller.client, header.round, header.model.size, header.model.sha256, header.samples, loss)
 
     async def _spool(self, caller: Caller, context: ServicerContext, claim: Claim, path: Path) -> None:
         tally = Tally(claim.size, claim.sha256)

@@ -14,6 +14,7 @@ from fssl_common.errors import LinkError, RoundError, RunFolderError, SettingsEr
 from fssl_common.runtime import devices
 from fssl_common.runtime.files import write_atomically
 from fssl_common.runtime.limits import allow_open_files
+from fssl_common.runtime.tables import percent
 from fssl_common.wire import federation_pb2 as pb
 from fssl_common.wire.addresses import check_transport
 from fssl_common.wire.channels import SERVER_OPTIONS
@@ -134,6 +135,8 @@ def _log_start(federation: Federation, address: str) -> None:
         devices.describe(federation.device),
         settings.run_dir,
     )
+    if federation.first_accuracy is not None:
+        log.info("The first model's accuracy is %s.", percent(federation.first_accuracy))
     if federation.coordinator.phase is Phase.FINISHED:
         log.warning("This run has finished with round %d. To train, raise --rounds or give another --run-dir.", done)
     elif done:

@@ -236,3 +236,49 @@ def test_folders_past_the_longest_path_are_explained(tmp_path, monkeypatch):
         monkeypatch.chdir(name)
     with pytest.raises(DataError, match="nested too deeply"):
         open_data(str(tmp_path))
+
+
+def table(path, *lines):
+    path.write_text("\n".join(lines))
+
+
+def test_labels_win_over_a_folder_for_each_patient_and_another_table_is_pointed_out(tmp_path, caplog):
+    plant(tmp_path, "p1/1.png", "p2/1.png", "p3/1.png")
+    table(tmp_path / "metadata.csv", "file,dx", "p1/1.png,y", "p2/1.png,n", "p3/1.png,y")
+    assert open_data(str(tmp_path)).classes == ["p1", "p2", "p3"] and "name it labels.csv" in caplog.text
+    (tmp_path / "metadata.csv").rename(tmp_path / "labels.csv")
+    assert names(open_data(str(tmp_path))) == ("y n y", "")
+
+
+@pytest.mark.parametrize("header", ["file,patient_name", "file,y"])
+def test_a_table_about_something_else_gives_no_classes(tmp_path, header):
+    plant(tmp_path, "a.png", "b.png", "c.png", "d.png")
+    table(tmp_path / "meta.csv", header, "a.png,Doe", "b.png,Doe", "c.png,Roe", "d.png,Roe")
+    assert open_data(str(tmp_path)).classes == []
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        (["No,id,label", "1,3,a", "2,2,b", "3,1,c"], "c b a"),
+        (["file,label", "1.dcm,a", "2.0,b", "3.png,#N/A"], "a b -"),
+        (["file,a,b", "1,TRUE,FALSE", "2,FALSE,TRUE", "3,FALSE,FALSE"], "a b -"),
+    ],
+)
+def test_each_row_reaches_its_own_picture(tmp_path, lines, expected):
+    plant(tmp_path, "1.png", "2.png", "3.png")
+    table(tmp_path / "labels.csv", *lines)
+    assert names(open_data(str(tmp_path))) == (expected, "")
+
+
+def test_a_row_for_a_missing_picture_labels_none_in_another_folder(tmp_path):
+    plant(tmp_path, "s1/a.png", "s1/b.png", "s1/c.png", "s2/d.png")
+    table(tmp_path / "labels.csv", "file,label", "s1/a.png,x", "s1/b.png,y", "s2/c.png,y", "s2/d.png,x")
+    assert names(open_data(str(tmp_path))) == ("x y - x", "")
+
+
+def test_splits_that_are_named_unalike_are_splits_or_pointed_out(tmp_path, caplog):
+    plant(tmp_path / "one", "Training/a/1.png", "Training/b/1.png", "Validation_Set/a/1.png")
+    assert names(open_data(str(tmp_path / "one"))) == ("a b", "a")
+    plant(tmp_path / "two", "ISIC_Training_Input/1.png", "ISIC_Test_Input/1.png")
+    assert open_data(str(tmp_path / "two")).classes and "If they are splits" in caplog.text

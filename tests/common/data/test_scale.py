@@ -124,3 +124,22 @@ def test_pictures_that_are_all_blank_are_refused(store):
     with pytest.raises(DataError, match=r"all blank.*model\.window"):
         seen(store(whole(SCENES, 4095)), (5000, 6000))
     assert len(seen(store(whole(SCENES * (np.arange(6) == 3)[:, None, None], 4095)))) == 6
+
+
+@pytest.mark.parametrize("mark", [-1, -99, 255])
+def test_a_small_no_data_mark_in_one_picture_moves_no_other(store, mark):
+    values = SCENES.astype("f4")
+    values[0, 0] = mark
+    assert abs(seen(store(values))[1:, ..., 0] - whole(SCENES[1:], 255, int)).max() <= 1
+
+
+def test_a_stray_picture_that_darkens_the_others_is_pointed_out(store, caplog):
+    seen(store(np.concatenate([whole(SCENES, 4095), whole(SCENES[:1], 65535)])))
+    assert "A few pictures set the scale" in caplog.text
+
+
+def test_an_imagej_stack_with_one_header_and_deep_colour_in_jpeg_2000(tmp_path):
+    tifffile.imwrite(tmp_path / "stack.tif", whole(SCENES, 4095), imagej=True, truncate=True)
+    assert error(tmp_path / "stack.tif", SCENES) <= 1
+    (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(np.dstack([whole(SCENES[0], 4095)] * 3), level=0))
+    assert error(tmp_path / "a.jp2", SCENES[:1]) <= 1

@@ -108,3 +108,38 @@ def test_with_its_settings_lost_a_run_still_refuses_another_model(folder):
     fssl("mend", folder.path)
     with pytest.raises(RunFolderError, match="other settings"):
         run_here(folder.path, 5, **{"model.encoder": "lenet", "model.image_size": 32})
+
+
+def test_the_only_sound_copy_of_the_newest_model_survives(whole, folder):
+    flip(folder.log, sum(map(len, folder.lines()[:3])))
+    flip(folder.model(4), -1)
+    assert resumed_by_the_advice(folder, "Line 4")[3].model_sha256 == whole.records()[3].model_sha256
+
+
+def test_two_copies_of_a_corrupt_model_do_not_outvote_the_log(whole, folder):
+    flip(folder.model(4), -1)
+    shutil.copy(folder.model(4), folder.newest_model)
+    assert "back at round 3" in fssl("mend", folder.path)
+    assert folder.newest_model.read_bytes() == whole.model(3).read_bytes()
+
+
+def test_a_run_without_its_models_folder_goes_on_from_the_published_model(whole, folder):
+    shutil.rmtree(folder.model(0).parent)
+    assert resumed_by_the_advice(folder, "missing or damaged")[3].model_sha256 == whole.records()[3].model_sha256
+
+
+def test_a_rollback_to_a_damaged_model_lists_the_intact_ones(folder):
+    flip(folder.model(2), -1)
+    assert "It keeps: 0, 1, 3." in fssl("rollback", folder.path, "--to", 2, code=4)
+
+
+def test_lost_settings_do_not_let_another_image_size_in(folder):
+    folder.header.unlink()
+    assert "fssl mend" in fssl("report", folder.path, code=4) and fssl("mend", folder.path)
+    with pytest.raises(RunFolderError, match=r"model\.image_size"):
+        run_here(folder.path, 5, **{"model.image_size": 24})
+
+
+def test_a_token_of_zero_bytes_is_made_anew(folder):
+    (folder.path / "operator.token").write_bytes(bytes(64))
+    assert folder.token("operator.token").isalnum()

@@ -1,9 +1,12 @@
 """A run knows its algorithm, and keeps its last healthy model."""
 
+from pathlib import Path
+
 import pytest
 
 from fssl_common.errors import RunFolderError
 from fssl_server.defenses.rules.norm_clip import NormClip
+from tests.support.parties import fssl
 from tests.support.runs import run_here
 
 CLIPPED = {"defense": "norm-clip", "defense.bound": 1}
@@ -41,3 +44,24 @@ def test_the_last_healthy_model_outlives_any_number_of_ailing_ones(tmp_path, cap
     folder = run_here(tmp_path, 6, fade, keep_models=1)
     assert all("the model is ailing" in record.remark for record in folder.records()[2:])
     assert folder.kept_models() == [0, 2, 5, 6] and "--to 2" in caplog.text
+
+
+def test_a_fall_below_the_first_model_is_told_and_the_best_model_stays(tmp_path, caplog):
+    def blind(weights):
+        weights["encoder.0.weight"][2:].mul_(0.001)
+        weights["encoder.0.weight"][:2].add_(0.01)
+
+    run, watched = tmp_path / "run", {"monitor_data": "digits", "keep_models": 1, "health_check": False}
+    caplog.set_level("INFO")
+    run_here(run, 1, loss=2.5, **watched)
+    folder = run_here(run, 4, blind, loss=float("nan"), **watched)
+    first, *later = folder.records()
+    assert (first.claimed_loss, first.remark, later[-1].claimed_loss) == (2.5, None, None)
+    assert "has fallen from" in later[-1].remark and "has fallen from" in caplog.text and "At this pace" in caplog.text
+    assert (
+        folder.best_round() in (0, 1)
+        and folder.best_model.read_bytes() == folder.model(folder.best_round()).read_bytes()
+    )
+    assert "has fallen from" in Path(fssl("report", run).strip()).read_text()
+    fssl("rollback", run, "--to", 0)
+    assert not folder.best_model.exists()

@@ -87,9 +87,10 @@ def _of_frame(data: Dataset, frame: int, group: str) -> Dataset:
 
 
 def _rescaled(stored: Values, fields: Dataset) -> Values:
-    line = fields.get("RescaleSlope"), fields.get("RescaleIntercept")
-    changes = fields.get("ModalityLUTSequence") or (None not in line and line != (1, 0))
-    return apply_modality_lut(stored, fields) if changes else stored
+    if fields.get("ModalityLUTSequence"):
+        return apply_modality_lut(stored, fields)
+    slope, intercept = float(fields.get("RescaleSlope") or 1), float(fields.get("RescaleIntercept") or 0)
+    return stored if (slope, intercept) == (1, 0) else stored.astype(np.float64) * slope + intercept
 
 
 def _display(fields: Dataset) -> Callable[[Values], Values] | None:

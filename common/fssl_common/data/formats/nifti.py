@@ -1,6 +1,7 @@
 """NIfTI volumes, read by nibabel, as slices along their third axis."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def read(path: str, frame: int) -> Raster:
         plane = structured_to_unstructured(plane)
     if plane.dtype.kind not in "uif":
         raise ValueError("it holds complex numbers.")
-    return raster_of(_as_in_dicom(plane, volume.affine))
+    return replace(raster_of(_as_in_dicom(plane, volume.affine)), unit="NIfTI values")
 
 
 def _open(path: str) -> Any:

@@ -30,7 +30,9 @@ def read(file: BinaryIO, frame: int = 0) -> Picture:
     try:
         picture = Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
-        raise ValueError("it does not begin like any known format.") from None
+        raise ValueError(
+            "it does not begin like any known format, or is a rare kind of one, such as a 12-bit JPEG."
+        ) from None
     if frame:
         picture.seek(frame)
     if picture.format == "PNG" and picture.tile[0][3] in _DEEP_COLOUR:  # Pillow would drop the lower 8 bits.
@@ -38,6 +40,12 @@ def read(file: BinaryIO, frame: int = 0) -> Picture:
 
         file.seek(0)
         return raster_of(upright(imagecodecs.png_decode(file.read()), _orientation(picture)))
+    if picture.format == "JPEG2000" and picture.mode in ("RGB", "RGBA"):  # Pillow does not tell its depth.
+        import imagecodecs
+
+        file.seek(0)
+        if (values := imagecodecs.jpeg2k_decode(file.read())).dtype != np.uint8:
+            return raster_of(values)
     picture.load()
     orientation = _orientation(picture)
     if picture.mode.startswith(("I", "F")):
