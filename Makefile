@@ -17,7 +17,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not cluster and not slow'
 
-test-cluster: install
+test-cluster: install $(FLOWER)/.installed
 	$(BIN)/pytest -q -m 'cluster or slow'
 
 benchmarks: install $(FLOWER)/.installed

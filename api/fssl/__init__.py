@@ -45,6 +45,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("fssl")
+    if name == "flower":
+        return import_module("fssl.flower")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(home), name)

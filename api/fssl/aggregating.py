@@ -63,6 +63,7 @@ class Aggregator:
         defense: A name from `fssl list defenses`, `FILE.py:Name`, or a `Defense`.
         settings: By dotted key: `defense.*`, `bounds.*`, `weighting`, `client_weights`, `step_size`, `device`, and
             `secret`, which seeds the defense's draws and is random by default.
+        embedding: For a classifier, the layer whose output is the embedding, as `module.named_modules()` names it.
 
     Raises:
         FsslError: A setting is wrong, the module cannot take the images, or the rule needs a task or more images.
@@ -86,12 +87,14 @@ class Aggregator:
         images: Tensor | None = None,
         defense: str | Defense | type[Defense] = "triggerscan",
         settings: Mapping[str, Any] | None = None,
+        embedding: str = "",
     ) -> None:
         self._settings = chosen = validate(_Settings, as_settings({"defense": defense}, settings))
-        self._network, pixels = wrap(module, images, devices.usable_devices(chosen.device)[0])
+        self._network, pixels = wrap(module, images, devices.usable_devices(chosen.device)[0], embedding)
         inspector = Inspector(self._network, pixels, secret=chosen.secret)
         self._admission = Admission(inspector, chosen.bounds)
         self._aggregator = aggregator.Aggregator(chosen, make_defense(chosen.defense), inspector)
+        self.min_uploads = self._aggregator.min_uploads
         self._round = 0
 
     def aggregate(
@@ -114,7 +117,7 @@ class Aggregator:
             raise DataError("Give the base as a state dict, and the uploads as a dict of state dicts by client.")
         if samples and (uncounted := uploads.keys() - samples.keys()):
             raise DataError(f"`samples` has no count for {min(map(str, uncounted))}.")
-        weights, needed = _on_cpu(base), self._aggregator.min_uploads
+        weights, needed = _on_cpu(base), self.min_uploads
         if problem := layout_mismatch(self._network.state_dict(), weights) or next(
             filter(None, map(unusable_value, weights, weights.values())), None
         ):
@@ -122,9 +125,8 @@ class Aggregator:
         if len(uploads) < needed:
             raise DataError(f"{self._settings.defense.name} needs {needed} uploads, and there are {len(uploads)}.")
         admitted, verdicts = self._admit(weights, uploads, samples or {})
-        if (
-            len(admitted) < needed and len(admitted) <= len(uploads) / 2
-        ):  # A majority is honest, and can do without the rest.
+        # A majority is honest, and can do without the rest.
+        if len(admitted) < needed and len(admitted) <= len(uploads) / 2:
             return AggregationResult(dict(base), dict.fromkeys(uploads, _TOO_FEW) | verdicts, _TOO_FEW.reason)
         result = self._aggregator.aggregate(self._round + 1, weights, admitted)
         self._round += 1

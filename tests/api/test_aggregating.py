@@ -8,6 +8,7 @@ from torch import nn
 
 import fssl
 from fssl_common import registry
+from fssl_common.models.bare_module import wrap
 from tests.support.rounds import perturbed, same_weights
 
 
@@ -101,3 +102,11 @@ def test_its_memory_outlasts_a_restart():
     resumed.restore(unbroken.state())
     twins = dict.fromkeys(("north", "south"), UPLOADS["west"]) | {"east": UPLOADS["east"]}
     assert resumed.aggregate(BASE, twins).verdicts == unbroken.aggregate(BASE, twins).verdicts
+
+
+def test_a_classifier_is_judged_on_the_layer_that_is_named():
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 7), torch.nn.Linear(7, 2))
+    network, pixels = wrap(module, torch.rand(3, 3, 4, 4), torch.device("cpu"), "1")
+    assert torch.allclose(network.embed(pixels), module[:2](pixels / 255), atol=1e-6)
+    with pytest.raises(fssl.FsslError, match="layer"):
+        fssl.Aggregator(module, embedding="features")

@@ -25,6 +25,7 @@ for command in (
     analysis.export,
     analysis.inspect,
     operations.status,
+    operations.explain,
     operations.rollback,
     operations.mend,
     operations.list_,

@@ -48,6 +48,17 @@ def rollback(run_dir: Path, number: int) -> None:
 
 @click.command(cls=commands.Command)
 @click.argument("run_dir", type=commands.FOLDER)
+@click.argument("client")
+def explain(run_dir: Path, client: str) -> None:
+    """Say what was found against a client, and give the commands that shut it out and undo its work."""
+    from fssl_server.operator.explain import explain
+    from fssl_server.storage.run_folder import RunFolder
+
+    click.echo("\n\n".join(explain(RunFolder(run_dir), client)))
+
+
+@click.command(cls=commands.Command)
+@click.argument("run_dir", type=commands.FOLDER)
 def mend(run_dir: Path) -> None:
     """Make a damaged run folder usable again. All that is intact stays, and what is replaced is set aside."""
     from fssl_server.operator import mend

@@ -42,10 +42,12 @@ def log_round(record: RoundRecord, histories: Mapping[str, ClientHistory], folde
         if history.left_out_in_a_row and history.left_out_in_a_row % WARN_AFTER_ROUNDS == 0:
             log.warning(
                 "%s was left out of its last %d rounds (%s). It is hostile, or honest and unlike the "
-                "others; either way the model learns nothing from it.",
+                "others; either way the model learns nothing from it. See: fssl explain %s -- %s",
                 client,
                 history.left_out_in_a_row,
                 history.last_reason,
+                shlex.quote(str(folder.path)),
+                client,
             )
 
 
