@@ -18,7 +18,7 @@ test: install
 	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not cluster and not slow'
 
 test-cluster: install $(FLOWER)/.installed
-	$(BIN)/pytest -q -m 'cluster or slow'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'cluster or slow'
 
 benchmarks: install $(FLOWER)/.installed
 	$(BIN)/python -m benchmarks --flower $(FLOWER) --data '$(DATA)'

@@ -94,6 +94,7 @@ def test_the_commands(tmp_path):
     assert fssl("report", run).strip().endswith("report.html")
 
 
+@pytest.mark.slow
 def test_the_gpu_check_passes_and_can_fail(monkeypatch):
     small = {"data.partition.images": 4, "data.partition.shards": 3, "inspection.images": 8, "model.image_size": 16}
     monkeypatch.setattr(TriggerScan, "aggregate", FedAvg.aggregate)  # It is only timed, and takes long here.
@@ -104,6 +105,7 @@ def test_the_gpu_check_passes_and_can_fail(monkeypatch):
     assert "These differ from the CPU's: krum" in fssl("check-gpu", "quick", *sets(small), code=1)
 
 
+@pytest.mark.slow
 def test_the_gpu_check_allows_what_bfloat16_does_to_a_deep_encoder(monkeypatch):
     # The last pass is the device's.
     precisions = iter([*[contextlib.nullcontext()] * 3, torch.autocast("cpu")])

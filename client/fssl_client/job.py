@@ -33,7 +33,7 @@ class Job:
     def generator(self, purpose: str) -> torch.Generator:
         """On the training device. It follows the run's seed, the round, the client and `purpose`."""
         seed = derive_seed(self.task.plan.seed, self.round, self.client, purpose)
-        return devices.generator(self.examples.images.device, seed)
+        return devices.generator(self.examples.labels.device, seed)
 
 
 Trainer = Callable[[Network, Job], object]

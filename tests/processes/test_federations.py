@@ -44,7 +44,7 @@ def test_the_four_terminal_example_with_the_server_started_last(tmp_path):
     assert not any(b"malicious" in path.read_bytes() for path in folder.path.glob("*.json*"))
 
 
-@pytest.mark.parametrize("task", ["simclr", "supervised"])
+@pytest.mark.parametrize("task", [pytest.param("simclr", marks=pytest.mark.slow), "supervised"])
 def test_every_defense_and_every_attack_completes_rounds(parties, tmp_path, task):
     """One set of clients lives through a server restart for each defense."""
     attacks, defenses = list(registry.registered("attack")), list(registry.registered("defense"))

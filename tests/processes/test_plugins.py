@@ -176,6 +176,7 @@ print(sorted(result.cells))
 """
 
 
+@pytest.mark.slow
 def test_objects_from_a_script_with_no_main_guard_reach_other_processes(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)

@@ -186,6 +186,7 @@ for room in (200 << 20, 1 << 30):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It limits the address space.")
+@pytest.mark.slow
 def test_a_huge_16_bit_png_loads_in_a_gigabyte_and_is_named_with_less(tmp_path):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))

@@ -39,6 +39,23 @@ def test_a_streamed_folder_and_dataset_give_the_weights_that_memory_gives(folder
     assert {site.train(MODEL, 1) for site in streamed} == {client(folder).train(MODEL, 1)}
 
 
+def test_a_capped_round_reads_only_the_pictures_that_it_trains_on():
+    class Counting(torch.utils.data.Dataset):
+        reads = 0
+
+        def __len__(self):
+            return 5000
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return images(1)[0]
+
+    site = client(dataset=(dataset := Counting()), training={"max_steps": 2}, memory_gib=0)
+    dataset.reads = 0
+    site.train(MODEL, 1)
+    assert dataset.reads == 8
+
+
 def test_a_stream_feeds_another_device(folder):
     with second_device():
         training = {"max_steps": 2}

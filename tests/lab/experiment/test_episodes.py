@@ -30,6 +30,7 @@ def run_dynamic(out, *flags, code=0):
     return fssl("run", "dynamic", "--data", "digits", "--out", out, *sets(SMALL), *flags, code=code)
 
 
+@pytest.mark.slow
 def test_each_trigger_is_tracked_and_a_resumed_run_over_processes_has_the_same_bits(tmp_path):
     printed = run_dynamic(tmp_path / "inline", "--rounds", 4)
     for rounds in (2, 4):

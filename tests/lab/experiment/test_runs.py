@@ -44,6 +44,7 @@ def test_admission_refuses_or_shrinks_junk(tmp_path, kind):
     assert uploads["honest"]["judged"] == 3 and not uploads["honest"]["shrunk"]
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_a_table_a_plot_and_a_report(tmp_path):
     output = fssl("demo", *toy_arguments(tmp_path, rounds=1, launcher="inline")[1:])
     assert "triggerscan-adaptive" in output and (tmp_path / "demo.png").stat().st_size

@@ -80,6 +80,7 @@ def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, sta
         assert summary.rounds == 1 and summary.uploads["honest"].refused == 0
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_ends_with_the_same_table(arguments, tmp_path):
     assert "4 to run" in fssl(*arguments("calm"), "--dry-run") and not (tmp_path / "calm").exists()
     table = fssl(*arguments("calm"))

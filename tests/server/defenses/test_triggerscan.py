@@ -128,6 +128,7 @@ def deep_cnn():
     return nn.Sequential(shallow[:3], *blocks, shallow[3:])
 
 
+@pytest.mark.slow
 def test_the_plain_search_finds_the_trigger_in_a_deep_encoder(monkeypatch):
     load = registry.load
     monkeypatch.setattr(registry, "load", lambda kind, name: deep_cnn if kind == "encoder" else load(kind, name))
