@@ -163,7 +163,8 @@ def _labels(path: Path, header: list[str], headings: list[str], others: list[int
     if not may_be_for_labels(path):
         return None
     if len(others) == 1:
-        return column(others[0])
+        repeats = len(set(column(others[0]))) <= len(rows) / 2
+        return column(others[0]) if repeats or is_meant_for_labels(path) else None
     marks = [[_MARKS.get(cell.casefold(), 2) for cell in row] for row in zip(*map(column, others), strict=True)]
     if others and all(sum(row) <= 1 for row in marks):
         return [header[others[row.index(1)]] if 1 in row else "" for row in marks]

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import pickle
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -22,10 +21,7 @@ _TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar")
 
 def is_hub_name(path: Path) -> bool:
     """Such as timm/resnet18.a1_in1k. A mistyped file name must not be sent to the hub."""
-    looks_so = re.fullmatch(r"[\w-]+/[\w.-]+", path.as_posix()) and path.suffix not in (
-        ".safetensors",
-        *_TORCH_SUFFIXES,
-    )
+    looks_so = re.fullmatch(r"timm/[\w.-]+", path.as_posix()) and path.suffix not in (".safetensors", *_TORCH_SUFFIXES)
     return bool(looks_so) and not path.exists()
 
 
@@ -51,10 +47,12 @@ def read_checkpoint(path: Path) -> Weights:
     file = weights_file(path)
     if file.suffix not in _TORCH_SUFFIXES:
         return read_weights(file)
+    if not file.is_file():
+        raise DataError(f"{path} is no file.")
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # Many training scripts save their arguments.
             return dict(_tensors(torch.load(file, map_location="cpu", weights_only=True), ""))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, ValueError) as error:
+    except Exception as error:  # On damaged bytes, an unpickler may raise anything.
         raise DataError(
             f"{path} is damaged, or holds objects beside its tensors, which only running its code could load. "
             "Where you trust it, save its state dict alone."

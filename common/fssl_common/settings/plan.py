@@ -116,7 +116,7 @@ class Training(Settings):
     weight_decay: float = Field(default=1e-6, ge=0)
     """Of that optimizer."""
     adamw: bool = False
-    """Use AdamW in place of Adam: the decay shrinks the weights directly, and is no part of the gradient."""
+    """Use AdamW in place of Adam or SGD: the decay shrinks the weights directly, and is no part of the gradient."""
     warmup_steps: PositiveInt | None = None
     """In each round the rate rises over this many steps, since a fresh optimizer's first steps are its wildest."""
     decay_rounds: PositiveInt | None = None

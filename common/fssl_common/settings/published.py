@@ -1,10 +1,12 @@
 """The defaults that a run gets when it starts from published weights of one of timm's architectures."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fssl_common import registry
+from fssl_common.errors import DataError
 from fssl_common.settings.layers import Tree, flatten, merge, read_toml
 
 HUB_OWNER = "timm/"
@@ -19,6 +21,7 @@ def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, An
     if weights == "none" or not (on_the_hub or encoder.startswith(registry.TIMM)):
         return dict(defaults)
     from fssl_common.models.encoders.timm_models import published_config
+    from fssl_common.models.weights import read_description
 
     name = weights.removeprefix(HUB_OWNER) if on_the_hub else encoder.removeprefix(registry.TIMM)
     recipe, sized = read_toml(Path(__file__).with_suffix(".toml")), {}
@@ -26,6 +29,9 @@ def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, An
     if config := published_config(name):
         model |= {"mean": config.mean, "std": config.std}
         sized = {"model": {"image_size": min(config.input_size[-1], LARGEST_DEFAULT_SIZE)}}
+    with contextlib.suppress(DataError):  # A file of fssl's own knows its preprocessing.
+        own = read_description(Path(weights).expanduser()).get("model", {})
+        model |= {key: own[key] for key in ("mean", "std", "image_size") if key in own}
     if "pretraining" in defaults:
         recipe["pretraining"] = {"training": recipe["training"]}
     return merge(sized, defaults, recipe, {"model": model})

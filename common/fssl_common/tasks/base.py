@@ -164,12 +164,11 @@ class Task(Plugin):
         in_encoder = set(encoder)
         others = [tensor for tensor in trained.parameters() if tensor.requires_grad and tensor not in in_encoder]
         head_only = bool(others) and round_number is not None and round_number <= (training.head_rounds or 0)
-        groups = [{"params": [] if head_only else encoder}, {"params": others}]
-        optimizer = self.optimizer(groups, training.learning_rate)
-        if training.head_learning_rate:
-            optimizer.param_groups[-1]["lr"] = training.head_learning_rate
+        wanted, head_rate = others if head_only else encoder + others, training.head_learning_rate
+        groups = [{"params": [] if head_only else encoder}, {"params": others, "lr": head_rate}]
+        optimizer = self.optimizer(groups if head_rate else wanted, training.learning_rate)
         rates = [group["lr"] for group in optimizer.param_groups]
-        total, step, wanted = torch.zeros((), device=network.device), 0, others if head_only else encoder + others
+        total, step = torch.zeros((), device=network.device), 0
         for step, batch in enumerate(self.batches(examples, generator, epochs, on_step), 1):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * rate_factor(training, round_number or 1, step)

@@ -94,6 +94,8 @@ class Supervised(Task):
                     ours[place] = theirs[rows[key]]
 
     def optimizer(self, parameters: Iterable[Any], learning_rate: float) -> torch.optim.Optimizer:
+        if self.plan.training.adamw:
+            return super().optimizer(parameters, learning_rate)
         decay = self.plan.training.weight_decay
         return torch.optim.SGD(parameters, learning_rate, MOMENTUM, weight_decay=decay, fused=True)
 

@@ -77,11 +77,22 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
     return validate(Evaluation, values)
 
 
+def _model_settings(file: Path, given: ModelSettings | None) -> ModelSettings:
+    """What is given wins over what the file says of itself."""
+    try:
+        own = read_plan(weights_file(file)).model
+    except DataError:
+        if given is None:
+            raise
+        return given
+    return own.model_copy(update=given.model_dump(exclude_unset=True) if given else {})
+
+
 def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
     for plugin in settings.plugins:
         registry.add_file(plugin)
     file = RunFolder(model).newest_model if model.is_dir() else model
-    network = build_network(settings.model or read_plan(weights_file(file)).model)
+    network = build_network(_model_settings(file, settings.model))
     load_into(network, file)
     network.on(devices.pick_device(settings.device))
     size, data = network.settings.image_size, open_data(settings.data, network.settings.window)

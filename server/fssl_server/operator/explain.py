@@ -13,8 +13,8 @@ from fssl_common.errors import unknown_name
 from fssl_common.models.weights import read_weights
 from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically
 from fssl_common.runtime.tables import render_table
-from fssl_server.storage.records import Fate
 from fssl_server.storage.run_folder import RunFolder
+from fssl_server.storage.startup import saved_settings
 
 SHOWN_ROUNDS = 10
 PICTURE_SIDE, GAP = 256, 8
@@ -24,12 +24,15 @@ def explain(folder: RunFolder, client: str) -> Iterator[str]:
     """In paragraphs."""
     folder.read_header()
     by_round = {record.round: record.fates() for record in folder.records()}
+    lost = [record.round for record in folder.records() if record.lost]
     known = sorted({name for fates in by_round.values() for name in fates})
     if client not in known:
         raise unknown_name("client", client, known)
     fates = {number: each[client] for number, each in by_round.items() if client in each}
     counts = ", ".join(f"{count} {kind}" for kind, count in Counter(fate.kind for fate in fates.values()).items())
     yield f"{client} was selected in {len(fates)} rounds: {counts}."
+    if lost:
+        yield f"The verdicts of these rounds are lost, so it may have entered them: {_ranges(lost)}."
     suspect = [number for number, fate in fates.items() if fate.kind in ("rejected", "refused")]
     if not suspect:
         yield "Nothing was found against it. That is no proof that it is honest."
@@ -43,16 +46,16 @@ def explain(folder: RunFolder, client: str) -> Iterator[str]:
             f"One of the server's pictures, without and with that mark, is in {_picture(folder, pictured[-1], client)}."
         )
     yield "An honest site whose pictures are unlike the others' is left out now and then. If you distrust this one:"
-    yield from _next_steps(folder, client, fates, suspect[0], [name for name in known if name != client])
+    entered = [number for number, fate in fates.items() if fate.kind in ("accepted", "uninspected")]
+    yield from _next_steps(folder, client, sorted(entered + lost), suspect[0])
 
 
-def _next_steps(
-    folder: RunFolder, client: str, fates: dict[int, Fate], first_suspect: int, others: list[str]
-) -> Iterator[str]:
+def _next_steps(folder: RunFolder, client: str, entered: list[int], first_suspect: int) -> Iterator[str]:
+    settings = saved_settings(folder)
+    others = [name for name in (settings and settings.roster) or folder.read_members() if name != client]
     roster = shlex.quote("roster=[" + ",".join(f'"{name}"' for name in others) + "]")
     yield f"Shut it out. Under TLS:\n  fssl certs bar -- {client}"
     yield f"Without TLS, start the server again with:\n  --change-settings --set {roster}"
-    entered = [number for number, fate in fates.items() if fate.kind in ("accepted", "uninspected")]
     if not entered:
         yield "None of its uploads entered the model, so there is nothing to undo."
         return

@@ -248,17 +248,19 @@ class RunFolder:
             self._publish_best()
 
     def best_round(self) -> int | None:
-        """The most accurate of the kept models, on the operator's present images. None where none is measured."""
-        measured = [record for record in self.records() if record.accuracy is not None]
-        if not measured:
-            return None
-        first, kept = measured[-1].first_accuracy, set(self.kept_models())
-        accuracies = {0: first} | {r.round: r.accuracy for r in measured if r.first_accuracy == first}
-        return max(kept & accuracies.keys(), key=lambda number: (accuracies[number] or 0, number), default=None)
+        """Of the kept models. Each counts by its gain over the first, since the operator's images may have changed."""
+        gains = {
+            r.round: r.accuracy - r.first_accuracy
+            for r in self.records()
+            if r.accuracy is not None and r.first_accuracy is not None
+        }
+        kept = [number for number in self.kept_models() if gains and (number in gains or number == 0)]
+        return max(kept, key=lambda number: (gains.get(number, 0), number), default=None)
 
     def _publish_best(self) -> None:
         if (best := self.best_round()) is not None:
-            write_atomically(self.best_model, self.model(best).read_bytes(), PRIVATE_FILE)
+            with contextlib.suppress(Damage):  # Then the copy that is there is the only sound one.
+                write_atomically(self.best_model, self.committed_model(self.records(best)), PRIVATE_FILE)
 
     def check_progress(self) -> None:
         """For a run that has had its last round."""

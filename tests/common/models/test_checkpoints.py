@@ -119,3 +119,19 @@ def test_only_the_server_fetches_weights_and_never_for_a_mistyped_file(tmp_path,
     flags = ["--data", "digits", "--classifier", "knn", "--json", "--set", "model.image_size=16"]
     by_file = fssl("evaluate", tmp_path / "model.safetensors", *flags, "--set", "model.encoder=timm:test_resnet")
     assert fssl("evaluate", name, *flags) == by_file
+
+
+@pytest.mark.parametrize("name", ["runs/sever", "out/enc.safetensor", "denied.pth", "absent.pth"])
+def test_a_mistyped_path_or_a_failed_download_is_named_and_asks_no_hub(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: pytest.fail("The hub was asked."))
+    Path("denied.pth").write_text("access denied")
+    assert name in fssl("evaluate", name, "--data", "digits", "--set", "model.encoder=lenet", code=3)
+
+
+def test_a_file_of_fssls_own_keeps_its_preprocessing(tmp_path):
+    own = {"model.encoder": "timm:test_resnet", "model.mean": [0.1, 0.2, 0.3], "model.image_size": 32}
+    file = run_here(tmp_path / "run", 1, **own).newest_model
+    model = server_settings({"initial_weights": str(file), "model": {"encoder": "timm:test_resnet"}}).model
+    assert (model.mean, model.image_size) == ((0.1, 0.2, 0.3), 32)
+    assert "knn" in fssl("evaluate", file, "--data", "digits", "--classifier", "knn", "--set", "model.window=[0,9]")

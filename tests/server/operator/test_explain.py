@@ -39,3 +39,10 @@ def test_it_tells_the_findings_shows_the_mark_and_gives_commands_that_work(folde
 def test_a_client_that_never_entered_leaves_nothing_to_undo(folder):
     reject(folder, 1, 2, 3, 4, 5)
     assert "nothing to undo" in (text := fssl("explain", folder.path, "site")) and "rollback" not in text
+
+
+def test_a_lost_round_may_have_let_it_in(folder):
+    reject(folder, 1, 2, 3, 4, 5)
+    folder.log.write_bytes(b"".join([*folder.lines()[:2], b"rot\n", *folder.lines()[3:]]))
+    fssl("mend", folder.path)
+    assert "may have entered them: 3." in (text := fssl("explain", folder.path, "site")) and "--to 2" in text

@@ -65,3 +65,17 @@ def test_a_fall_below_the_first_model_is_told_and_the_best_model_stays(tmp_path,
     assert "has fallen from" in Path(fssl("report", run).strip()).read_text()
     fssl("rollback", run, "--to", 0)
     assert not folder.best_model.exists()
+
+
+def test_the_best_model_outlives_other_monitor_images_and_a_damaged_twin(tmp_path):
+    folder = run_here(tmp_path, 3)
+    records, best = folder.records(), folder.model(1).read_bytes()
+    for record, figures in zip(records, [(0.5, 0.9), (0.501, 0.6), (0.501, 0.6)], strict=True):
+        record.first_accuracy, record.accuracy = figures
+    folder.log.write_text("".join(record.model_dump_json() + "\n" for record in records))
+    folder.recover()
+    folder.prune(3)
+    assert folder.kept_models() == [0, 1, 3]
+    folder.model(1).write_text("rot")
+    folder.recover()
+    assert folder.best_model.read_bytes() == best
