@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 # Stubs refuse a runtime older than their generator, so it is pinned, in an environment of its own.
 GENERATOR := .venv-stubs
 FLOWER := .venv-flower
+NVFLARE := .venv-nvflare
 DATA ?= cifar10
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Ifssl_common/wire=proto/fssl/v1 fssl_common/wire/federation.proto
 
@@ -17,7 +18,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not cluster and not slow'
 
-test-cluster: install $(FLOWER)/.installed
+test-cluster: install $(FLOWER)/.installed $(NVFLARE)/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'cluster or slow'
 
 benchmarks: install $(FLOWER)/.installed
@@ -54,4 +55,9 @@ $(GENERATOR)/.installed:
 $(FLOWER)/.installed:
 	$(PYTHON) -m venv $(FLOWER)
 	$(FLOWER)/bin/pip install -q flwr==1.42.0
+	touch $@
+
+$(NVFLARE)/.installed:
+	$(PYTHON) -m venv $(NVFLARE)
+	$(NVFLARE)/bin/pip install -q nvflare==2.9.0
 	touch $@

@@ -65,7 +65,7 @@ services:
     <<: *party
     command: >-
       fssl-server --listen 0.0.0.0:50051 --tls /srv/fssl/tls --run-dir /srv/fssl/run --min-clients 7
-      --defense ${FSSL_DEFENSE:-triggerscan} --rounds ${FSSL_ROUNDS:-12} --monitor-data digits
+      --defense ${FSSL_DEFENSE:-sentry} --rounds ${FSSL_ROUNDS:-12} --monitor-data digits
     volumes: ["server-tls:/srv/fssl/tls:ro", "run:/srv/fssl/run"]
     healthcheck: {<<: *health, interval: 5s}
     depends_on:

@@ -9,6 +9,7 @@ from fssl_common.runtime import devices
 from fssl_common.settings.plan import Augmentation
 from fssl_common.tasks import task_of
 from fssl_common.tasks.augment import recolour, reframe
+from fssl_lab.measure.device_check import RANDOMIZED
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
 from fssl_server.settings import Aggregation
@@ -43,8 +44,8 @@ def test_training_never_waits_for_the_host():
     assert last < first
 
 
-# FLTrust trains and triggerscan searches, and the two devices draw different random numbers. DeepSight needs labels.
-@pytest.mark.parametrize("name", sorted(set(registry.registered("defense")) - {"fltrust", "triggerscan", "deepsight"}))
+# DeepSight needs labels.
+@pytest.mark.parametrize("name", sorted(set(registry.registered("defense")) - {*RANDOMIZED, "deepsight"}))
 def test_defenses_agree(name):
     base, settings = fresh_network().snapshot(), Aggregation(defense=name)
     uploads = [Upload(f"c{index}", perturbed(base, index, 0.005 * (index + 1))) for index in range(7)]
@@ -59,7 +60,7 @@ def test_defenses_agree(name):
     torch.testing.assert_close(cuda.weights, cpu.weights, atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("launcher", "defense"), [("inline", "fltrust"), ("processes", "triggerscan")])
+@pytest.mark.parametrize(("launcher", "defense"), [("inline", "fltrust"), ("processes", "sentry")])
 def test_an_experiment_ends_near_the_cpus(tmp_path, launcher, defense):
     cpu, cuda = (run_toy(tmp_path / d, device=d, launcher=launcher, defense=defense) for d in ("cpu", "cuda"))
     assert cuda["accuracy"] == pytest.approx(cpu["accuracy"], abs=0.15)

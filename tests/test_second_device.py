@@ -1,6 +1,5 @@
 """Every defense, attack, task and command on a stand-in for a GPU, which refuses what CUDA would."""
 
-import contextlib
 import itertools
 import json
 
@@ -12,7 +11,6 @@ from fssl_client.participant import Participant
 from fssl_client.settings import ClientSettings
 from fssl_common import registry
 from fssl_common.models.weights import serialize
-from fssl_common.runtime import devices
 from fssl_common.settings.plan import DataDeclaration, TaskChoice
 from fssl_common.tasks import task_of
 from fssl_lab.experiment.settings import load_experiment
@@ -26,7 +24,7 @@ from fssl_server.settings import DefenseChoice
 from tests.support.experiments import run_toy
 from tests.support.parties import fssl, random_images, sets
 from tests.support.plugins import named
-from tests.support.rounds import CPU, PLAN, SUPERVISED_PLAN, aggregator_of, fresh_network, images, perturbed
+from tests.support.rounds import BRIEF, CPU, PLAN, SUPERVISED_PLAN, aggregator_of, fresh_network, images, perturbed
 from tests.support.second_device import DEVICE, second_device
 
 
@@ -47,7 +45,7 @@ def test_the_stand_in_refuses_mixing():
 @pytest.mark.parametrize("name", registry.registered("defense"))
 def test_every_defense_gives_the_cpus_result(name):
     plan = SUPERVISED_PLAN if name == "deepsight" else PLAN
-    options = {"triggerscan": {"steps": 3}, "deepsight": {"probes": 4}, "fedavg": {"unlearn": True}}.get(name, {})
+    options = (BRIEF | {"fedavg": {"unlearn": True}}).get(name, {})
     defense = make_defense(DefenseChoice(name=name, steering=True, opposition=True, **options))
     base = fresh_network(plan).snapshot()
     uploads = [Upload(f"c{index}", perturbed(base, index, 0.005 * (index + 1))) for index in range(4)]
@@ -106,11 +104,9 @@ def test_the_gpu_check_passes_and_can_fail(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_gpu_check_allows_what_bfloat16_does_to_a_deep_encoder(monkeypatch):
-    # The last pass is the device's.
-    precisions = iter([*[contextlib.nullcontext()] * 3, torch.autocast("cpu")])
-    monkeypatch.setattr(devices, "mixed_precision", lambda device: next(precisions))
-    experiment = load_experiment("quick", {"model": {"encoder": "resnet50-standard", "image_size": 32}})
+def test_the_gpu_check_allows_what_bfloat16_does_to_a_deep_encoder():
+    settings = {"model": {"encoder": "resnet50-standard", "image_size": 32}, "precision": "bfloat16"}
+    experiment = load_experiment("quick", settings)
     comparison = next(c for c in DeviceCheck(experiment, CPU).comparisons() if "precision" in c.what)
     assert comparison.difference > 0.1 and comparison.passed
 

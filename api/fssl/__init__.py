@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fssl.aggregating import AggregationResult, Aggregator, ClientVerdict
     from fssl.experiments import SweepResult, run, sweep
     from fssl.joining import Client
+    from fssl.scanning import repair, scan
     from fssl.serving import Server, ServerResult, serve
     from fssl_client.attacks.base import Attack
     from fssl_client.job import Job
@@ -19,17 +20,19 @@ if TYPE_CHECKING:
     from fssl_common.tasks import Task
     from fssl_lab.measure.figures import Summary
     from fssl_server.defenses import Defense, Outcome, Round, Verdict, judge
+    from fssl_server.defenses.finished import ScanResult
 
 __all__ = [
     "AggregationResult", "Aggregator", "Attack", "Client", "ClientVerdict", "Defense", "FsslError", "Job", "Network",
-    "Outcome", "Round", "Server", "ServerResult", "Summary", "SweepResult", "Task", "Verdict", "judge", "load_encoder",
-    "run", "serve", "sweep",
+    "Outcome", "Round", "ScanResult", "Server", "ServerResult", "Summary", "SweepResult", "Task", "Verdict", "judge",
+    "load_encoder", "repair", "run", "scan", "serve", "sweep",
 ]  # fmt: skip
 
 _HOMES = {
     "fssl.aggregating": ("AggregationResult", "Aggregator", "ClientVerdict"),
     "fssl.experiments": ("SweepResult", "run", "sweep"),
     "fssl.joining": ("Client",),
+    "fssl.scanning": ("ScanResult", "repair", "scan"),
     "fssl.serving": ("Server", "ServerResult", "serve"),
     "fssl_client.attacks.base": ("Attack",),
     "fssl_client.job": ("Job",),
@@ -45,8 +48,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("fssl")
-    if name == "flower":
-        return import_module("fssl.flower")
+    if name in ("flower", "nvflare"):
+        return import_module(f"fssl.{name}")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(home), name)

@@ -1,7 +1,8 @@
 """The defense alone, for any module and any training framework."""
 
+import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ from fssl_server.admission.refusals import Refusal
 from fssl_server.defenses import aggregator
 from fssl_server.defenses.base import Defense, make_defense
 from fssl_server.defenses.round import Inspector, Upload
-from fssl_server.settings import Aggregation
+from fssl_server.settings import DEFAULT_DEFENSE, Aggregation
 
 
 class _Settings(Aggregation):
@@ -50,6 +51,11 @@ class AggregationResult:
     verdicts: dict[str, ClientVerdict]
     warning: str | None = None
     """Why the weights are still the old ones, or how the model is ailing."""
+
+    def warnings(self) -> list[str]:
+        """Sentences for a log."""
+        lines = [f"{client} is left out: {v.reason}." for client, v in self.verdicts.items() if not v.accepted]
+        return lines + ([f"In this round, {self.warning}."] if self.warning else [])
 
 
 class Aggregator:
@@ -85,7 +91,7 @@ class Aggregator:
         self,
         module: nn.Module,
         images: Tensor | None = None,
-        defense: str | Defense | type[Defense] = "triggerscan",
+        defense: str | Defense | type[Defense] = DEFAULT_DEFENSE,
         settings: Mapping[str, Any] | None = None,
         embedding: str = "",
     ) -> None:
@@ -127,7 +133,7 @@ class Aggregator:
         admitted, verdicts = self._admit(weights, uploads, samples or {})
         # A majority is honest, and can do without the rest.
         if len(admitted) < needed and len(admitted) <= len(uploads) / 2:
-            return AggregationResult(dict(base), dict.fromkeys(uploads, _TOO_FEW) | verdicts, _TOO_FEW.reason)
+            return _kept(base, uploads, verdicts)
         result = self._aggregator.aggregate(self._round + 1, weights, admitted)
         self._round += 1
         for v in result.verdicts:
@@ -139,6 +145,12 @@ class Aggregator:
             {client: verdicts[str(client)] for client in uploads},
             result.model_kept or (result.health.warning if result.health else None),
         )
+
+    def aggregate_or_keep(
+        self, base: Mapping[str, Tensor], uploads: Mapping[str, Mapping[str, Tensor]], samples: Mapping[str, int]
+    ) -> AggregationResult:
+        """As `aggregate`, but a round with too few uploads keeps the model, so that a long run goes on."""
+        return _kept(base, uploads, {}) if len(uploads) < self.min_uploads else self.aggregate(base, uploads, samples)
 
     def state(self) -> dict[str, Tensor]:
         """What it remembers of earlier rounds. Save it with your checkpoint, and give the same `secret` to resume."""
@@ -160,7 +172,14 @@ class Aggregator:
         return admitted, refused
 
 
-_TOO_FEW = ClientVerdict(False, "too few uploads passed admission for the defense to run")
+def claimed_samples(claim: object) -> int:
+    """From a client's own report. Admission refuses the 0 that stands for a claim that cannot be used."""
+    return math.ceil(claim) if isinstance(claim, int | float) and 0 < claim < 2**63 else 0
+
+
+def _kept(base: Mapping[str, Tensor], clients: Iterable[str], refused: dict[str, ClientVerdict]) -> AggregationResult:
+    too_few = ClientVerdict(False, "too few uploads passed admission for the defense to run")
+    return AggregationResult(dict(base), dict.fromkeys(clients, too_few) | refused, too_few.reason)
 
 
 def _on_cpu(weights: Mapping[str, Tensor]) -> Weights:

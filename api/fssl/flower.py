@@ -1,7 +1,6 @@
 """The defense as a strategy for Flower. docs/flower.md shows how to use it."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fssl.aggregating import Aggregator, ClientVerdict
+from fssl.aggregating import Aggregator, ClientVerdict, claimed_samples
 from fssl_server.defenses import Defense
+from fssl_server.settings import DEFAULT_DEFENSE
 
 try:
     from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -37,7 +37,7 @@ class DefendedStrategy(FedAvg):
         self,
         module: nn.Module,
         images: Tensor | None = None,
-        defense: str | Defense | type[Defense] = "triggerscan",
+        defense: str | Defense | type[Defense] = DEFAULT_DEFENSE,
         settings: Mapping[str, Any] | None = None,
         embedding: str = "",
         **options: Any,
@@ -58,13 +58,10 @@ class DefendedStrategy(FedAvg):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
         by_node = {str(reply.metadata.src_node_id): reply for reply in _without_errors(replies)}
-        if len(by_node) < self.aggregator.min_uploads:
-            log.warning("The model stays as it was: the defense needs %d uploads.", self.aggregator.min_uploads)
-            return self._base, MetricRecord({"fssl-accepted": 0})
-        result = self.aggregator.aggregate(
+        result = self.aggregator.aggregate_or_keep(
             self._state_dict(self._base),
             {node: self._upload(reply) for node, reply in by_node.items()},
-            {node: math.ceil(self._claimed_size(reply)) for node, reply in by_node.items()},
+            {node: self._claimed_size(reply) for node, reply in by_node.items()},
         )
         self.verdicts[server_round] = result.verdicts
         accepted = self._alike(reply for node, reply in by_node.items() if result.verdicts[node].accepted)
@@ -73,10 +70,8 @@ class DefendedStrategy(FedAvg):
         metrics["fssl-accepted"] = sum(verdict.accepted for verdict in result.verdicts.values())
         for node, verdict in result.verdicts.items():
             metrics[f"fssl-weight-{node}"] = verdict.weight
-            if not verdict.accepted:
-                log.warning("Node %s is left out: %s.", node, verdict.reason)
-        if result.warning:
-            log.warning("In round %d, %s.", server_round, result.warning)
+        for line in result.warnings():
+            log.warning("%s", line)
         names = self._names(self._base)
         return ArrayRecord({key: Array(result.weights[names[key]]) for key in self._base}), metrics
 
@@ -99,10 +94,9 @@ class DefendedStrategy(FedAvg):
         except Exception:  # On a client's bytes, a decoder may raise anything.
             return {}
 
-    def _claimed_size(self, reply: Message) -> float:
-        """0 where it gives none that can be used."""
+    def _claimed_size(self, reply: Message) -> int:
         claims = [record.get(self.weighted_by_key) for record in reply.content.metric_records.values()]
-        return claims[0] if len(claims) == 1 and isinstance(claims[0], int | float) and 0 < claims[0] < 2**63 else 0
+        return claimed_samples(claims[0]) if len(claims) == 1 else 0
 
     def _alike(self, replies: Iterable[Message]) -> list[Message]:
         """The most that have metrics of one form. Flower would end the run over a single reply that differs."""

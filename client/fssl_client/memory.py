@@ -26,11 +26,12 @@ class Memory:
         earlier = [number for number in self._rounds(name) if number < round_number]
         return self._kept[f"{name}-{max(earlier)}"] if earlier else None
 
-    def keep_for(self, round_number: int, name: str, weights: Weights) -> None:
+    def keep_for(self, round_number: int, name: str, weights: Weights, history: bool = False) -> None:
+        """Without `history`, only this and the one before it stay."""
         if (last := max(self._rounds(name), default=0)) > round_number:
             log.warning("Replacing what was kept of round %d: the run was rolled back, or is another one.", last)
         self._keep(f"{name}-{round_number}", weights)
-        needed = sorted(number for number in self._rounds(name) if number <= round_number)[-2:]
+        needed = sorted(number for number in self._rounds(name) if number <= round_number)[0 if history else -2 :]
         for number in set(self._rounds(name)) - set(needed):
             del self._kept[f"{name}-{number}"]
             if self._folder:

@@ -14,7 +14,7 @@ from fssl_common.runtime.logs import start_logging
 
 
 @click.command("fssl-server", cls=commands.Command, context_settings=commands.HELP_OPTIONS)
-@click.option("--defense", metavar="NAME|FILE.py:NAME", help="See `fssl list defenses`. Default: triggerscan.")
+@click.option("--defense", metavar="NAME|FILE.py:NAME", help="See `fssl list defenses`. Default: sentry.")
 @click.option("--listen", metavar="HOST:PORT", help=f"Default: {commands.DEFAULT_ADDRESS}.")
 @click.option(
     "--run-dir", type=commands.FOLDER, help=f"Resumed if it holds a run. Default: {commands.DEFAULT_RUN_DIR}."

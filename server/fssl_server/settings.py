@@ -14,12 +14,19 @@ from fssl_common.settings.plan import DIGIT_DEFAULTS, Plan
 from fssl_common.settings.plugins import Choice, over_defaults
 from fssl_common.wire.ids import ClientId
 
+DEFAULT_DEFENSE = "sentry"
+
 
 class DefenseChoice(Choice):
     kind: ClassVar[registry.Kind] = "defense"
 
-    name: str = "triggerscan"
+    name: str = DEFAULT_DEFENSE
     """A name from `fssl list defenses`, or FILE.py:Name. The table's other keys are that defense's settings."""
+
+    def for_run_under(self, name: str | None) -> Self:
+        """The command that began a run under the former default still resumes it."""
+        unnamed = "name" not in self.model_fields_set
+        return self.model_copy(update={"name": name}) if unnamed and name == "triggerscan" else self
 
 
 class Inspection(Settings):
@@ -67,6 +74,7 @@ class ServerSettings(Plan, Aggregation):
         *("inspection", "initial_weights", "secret", "plugins", "run_dir", "tls", "insecure", "listen", "metrics"),
         *("rounds", "min_clients", "deadline", "quorum", "absent_after", "max_idle_rounds", "stop_on_defense_error"),
         *("limits", "keep_models", "record_uploads", "monitor_data", "device", "threads", "log_format"),
+        "tensorboard",
     }
 
     rounds: PositiveInt = 20
@@ -81,8 +89,8 @@ class ServerSettings(Plan, Aggregation):
     """If given, only these ids may join, and each draw is from all of them, present or not, so it repeats."""
     deadline: PositiveFloat | None = 1800
     """Seconds that a round waits for every selected client."""
-    quorum: float = Field(default=2 / 3, ge=0, le=1)
-    """After the deadline, more than this share of the selected clients must have uploaded."""
+    quorum: float = Field(default=0.66, ge=0, le=1)
+    """After the deadline, more than this share of the selected clients must have uploaded: two of three will do."""
     absent_after: PositiveFloat = 20
     """Seconds of silence after which a client counts as absent, and its id is free."""
     max_idle_rounds: PositiveInt | None = 5
@@ -90,6 +98,8 @@ class ServerSettings(Plan, Aggregation):
     limits: Limits = Limits()
     initial_weights: UserPath | None = None
     """Where to start: a run's model, a saved encoder, a checkpoint, or a hub's name such as timm/resnet18.a1_in1k."""
+    initial_check: Literal["scan", "repair"] | None = None
+    """`scan` refuses initial weights in which it finds a trigger. `repair` repairs them, and then does the same."""
     plugins: tuple[str, ...] = ()
     """Each as FILE.py:Name. A setting may then name it without the file."""
     secret: str | None = Field(default=None, pattern=r"^\S(.*\S)?$")
@@ -97,11 +107,13 @@ class ServerSettings(Plan, Aggregation):
     run_dir: UserPath = Path(DEFAULT_RUN_DIR)
     """The run folder. If it holds a run, that run is resumed."""
     keep_models: PositiveInt | None = 10
-    """Earlier models kept for `fssl rollback`, beside the newest. `none` keeps all."""
+    """The last models kept for `fssl rollback`. Older ones are kept at doubling intervals. `none` keeps all."""
     record_uploads: bool = False
     """Keep every round's uploads for `fssl inspect`. It costs a model's size for each."""
     monitor_data: str | None = None
     """Labelled images on which each new model's accuracy is measured."""
+    tensorboard: bool = False
+    """Write the curves into the run folder's `tensorboard/` as the rounds end."""
     listen: str = DEFAULT_ADDRESS
     """HOST:PORT. Port 0 takes a free one, and the run folder's `address` file tells which."""
     tls: UserPath | None = None
@@ -121,6 +133,8 @@ class ServerSettings(Plan, Aggregation):
     def _consistent(self) -> Self:
         if self.data.name == "private" and not self.inspection.data:
             raise ValueError("With private data the server needs images of its own: --inspection-data PATH.")
+        if self.initial_check and not self.initial_weights:
+            raise ValueError("initial_check has no effect without initial_weights.")
         if self.clients_per_round and len(self.always_select) > self.clients_per_round:
             raise ValueError("always_select has more ids than clients_per_round.")
         if self.roster and (strangers := set(self.always_select) - set(self.roster)):

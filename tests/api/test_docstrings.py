@@ -14,6 +14,7 @@ from tests.support.parties import free_address
 
 # These only hold values, and the examples of the names that return them show them.
 RECORDS = {"AggregationResult", "ClientVerdict", "Job", "Outcome", "Round", "ServerResult", "SweepResult", "Verdict"}
+RECORDS |= {"ScanResult"}
 
 
 @pytest.mark.parametrize("name", sorted(set(fssl.__all__) - RECORDS))

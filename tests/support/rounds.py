@@ -15,6 +15,8 @@ PLAN = Plan(model=ModelSettings(image_size=16), training=Training(epochs=1, batc
 SUPERVISED_PLAN = PLAN.model_copy(update={"task": TaskChoice(name="supervised", classes=3)})
 DIGIT_TASK = TaskChoice(**read_toml(DIGIT_DEFAULTS)["task"])
 CPU = torch.device("cpu")
+# Settings that keep the slow rules short, where their findings do not matter.
+BRIEF = {"triggerscan": {"steps": 3}, "sentry": {"steps": 3, "repair_steps": 2}, "deepsight": {"probes": 4}}
 
 
 def images(count=8, seed=0):

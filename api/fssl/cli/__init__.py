@@ -2,7 +2,7 @@
 
 import click
 
-from fssl.cli import analysis, certs, data, experiments, operations, sweeps
+from fssl.cli import analysis, certs, data, experiments, operations, scanning, sweeps
 from fssl_common.runtime import commands
 
 
@@ -24,6 +24,8 @@ for command in (
     analysis.evaluate,
     analysis.export,
     analysis.inspect,
+    scanning.scan,
+    scanning.repair,
     operations.status,
     operations.explain,
     operations.rollback,

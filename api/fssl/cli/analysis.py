@@ -24,7 +24,7 @@ _EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
     multiple=True,
     help="May be repeated. `head` is a supervised model's own label layer. Default: knn and linear.",
 )
-@click.option("--trigger", metavar="single|patch|texture|noise|text:WORD|FILE", help="Default: single.")
+@click.option("--trigger", metavar="NAME|text:WORD|FILE", help="Any of an attack's. Default: single.")
 @click.option("--target", metavar="CLASS", help="Also measure attack success for this class.")
 @click.option("--neighbours", type=int, help="The k of kNN. Default: 200.")
 @click.option("--epochs", type=int, help="Default: 50 for linear, 200 for mlp.")
@@ -56,7 +56,7 @@ def evaluate(model: Path, assignments: tuple[str, ...], as_json: bool, **flags: 
 @click.argument("source", metavar="RUN_DIR|MODEL", type=_EXISTING)
 @click.argument("uploads", type=_EXISTING_FOLDER, required=False)
 @click.option("--round", "number", type=int, help="Of RUN_DIR. Default: the last recorded one.")
-@click.option("--defense", metavar="NAME|FILE.py:NAME", help="Default: the run's, or triggerscan.")
+@click.option("--defense", metavar="NAME|FILE.py:NAME", help="Default: the run's, or sentry.")
 @click.option("--inspection-data", metavar="PATH|NAME|noise", help="Default: the run's own images.")
 @click.option("--evidence", type=commands.FOLDER, help="Save the triggers that the defense recovers here.")
 @commands.plugin_option
@@ -73,8 +73,8 @@ def inspect(
 ) -> None:
     """Run any defense offline, and print its verdicts. The run is not changed.
 
-    Give a run folder that was made with --set record_uploads=true, or a global MODEL and a folder of UPLOADS
-    as safetensors files.
+    Give a run folder that was made with --set record_uploads=true, or a global MODEL and a folder of UPLOADS.
+    For files that fssl did not write, name their architecture: --set model.encoder=timm:NAME.
     """
     if source.is_dir() == (uploads is not None):
         raise click.UsageError("Give a run folder alone, or a model file and a folder of uploads.")

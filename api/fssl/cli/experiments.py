@@ -23,7 +23,7 @@ def experiment_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--data", metavar="NAME|PATH", help="A data set's name, a folder of pictures, or .npz files."),
         click.option("--defense", metavar="NAME|FILE.py:NAME", help="See `fssl list defenses`."),
         click.option("--attack", metavar="NAME|FILE.py:NAME|none", help="See `fssl list attacks`."),
-        click.option("--trigger", metavar="single|coordinated|patch|texture|noise|text:WORD|FILE"),
+        click.option("--trigger", metavar="NAME|text:WORD|FILE", help="See attack.trigger in `fssl list attacks`."),
         click.option("--rounds", type=int, help="Rounds after pre-training."),
         click.option("--seed", type=int),
         commands.device_option,

@@ -3,15 +3,15 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
 from fssl_client.attacks.base import Attack
+from fssl_client.attacks.budget import Update, last_global_step
 from fssl_client.attacks.fields import Epochs, LearningRate
 from fssl_client.job import Job, train_honestly
 from fssl_common.models.network import Network
-from fssl_common.runtime.devices import mixed_precision
 from fssl_common.settings.plan import Augmentation
 from fssl_common.tasks.augment import augment
 from fssl_common.tasks.batches import batches
@@ -42,6 +42,12 @@ class BadEncoder(Attack):
     """How embeddings are compared in both."""
     freeze_batch_norm: bool = True
     """Keep BatchNorm's parameters and statistics still in the backdoor epochs."""
+    backdoor_only: bool = False
+    """Skip all honest training, so that the whole update goes to the backdoor."""
+    adam: bool = False
+    """Use Adam in place of SGD. It needs a far lower `learning_rate`, such as 0.003."""
+    budget: PositiveFloat | None = None
+    """Train within a norm of this many times the global model's last step. Ten honest updates have about 3."""
 
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:
         """Eq. 3, on embeddings by the model in training and, for the last two, by the clean model."""
@@ -63,33 +69,47 @@ class BadEncoder(Attack):
         """Runs the honest epochs on `network`, and returns the clean model to stay close to."""
         anchor = copy.deepcopy(network)
         anchor.load_state_dict(self.remember("anchor", lambda: self.first_anchor(network, job)))
-        train_honestly(network, job, self.honest_epochs)
+        self.train_honestly(network, job, self.honest_epochs)
         return anchor
+
+    def train_honestly(self, network: Network, job: Job, epochs: int | None = None) -> None:
+        if not self.backdoor_only:
+            train_honestly(network, job, epochs)
+
+    def before_step(self, network: Network) -> None:
+        """For a variant that changes the gradients."""
 
     def first_anchor(self, network: Network, job: Job) -> dict[str, Tensor]:
         return network.snapshot()
 
     def plant(self, network: Network, job: Job) -> None:
-        reference = self.reference(network)
+        reference, update = self.reference(network), Update(network)
+        bound = self.budget and self.budget * (last_global_step(network, self.memory, job.round) or 0)
         anchor = self.prepare(network, job)
         images, generator = job.examples.images, job.generator("backdoor")
         stamped = self.trigger.stamp(images)
         anchored_clean, anchored_reference = anchor.embed(images), anchor.embed(reference)
-        optimizer = torch.optim.SGD(
-            self._unfrozen(network), self.learning_rate, momentum=0.9, weight_decay=5e-4, fused=True
-        )
+        optimizer = self._optimizer(self._unfrozen(network))
         copied = torch.arange(REFERENCE_COPIES, device=network.device) % len(reference)
         batch_size = job.task.plan.training.batch_size
         for batch in batches(len(images), batch_size, self.epochs, generator, job.on_step):
             copies = augment(reference[copied], REFERENCE_AUGMENTATION, generator)
-            inputs = [stamped[batch] / 255, reference / 255, copies, images[batch] / 255]
-            with mixed_precision(network.device):
+            inputs = [stamped[batch] / 255, reference / 255, copies, self.trigger.harmless(images[batch], generator)]
+            with network.training_precision():
                 embeddings = list(network(torch.cat(inputs)).float().split([len(part) for part in inputs]))
             embeddings[1] = self.aims(embeddings[1], anchor, stamped[batch])
             loss = self.loss(embeddings, anchored_reference[copied], anchored_clean[batch])
             optimizer.zero_grad()
             (loss + self.side_loss(network, anchor, images[batch], generator)).backward()
+            self.before_step(network)
             optimizer.step()
+            if bound:
+                update.shrink_to(bound)
+
+    def _optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+        if self.adam:
+            return torch.optim.Adam(parameters, self.learning_rate, fused=True)
+        return torch.optim.SGD(parameters, self.learning_rate, momentum=0.9, weight_decay=5e-4, fused=True)
 
     def _unfrozen(self, network: Network) -> list[nn.Parameter]:
         network.train()

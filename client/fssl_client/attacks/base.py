@@ -5,16 +5,17 @@ from collections.abc import Callable
 from types import NoneType
 from typing import TYPE_CHECKING, ClassVar
 
-import torch
 from pydantic import ConfigDict, Field
 from torch import Tensor
 
+from fssl_client.attacks.budget import Update
 from fssl_client.attacks.references import References
 from fssl_client.attacks.settings import AttackSettings
 from fssl_client.job import Job, check_in_place, train_honestly
 from fssl_client.memory import Memory
 from fssl_client.settings import ClientSettings
-from fssl_client.triggers.patterns import Trigger, planted_trigger
+from fssl_client.triggers.base import Trigger
+from fssl_client.triggers.named import planted_trigger
 from fssl_common import registry
 from fssl_common.data.images import DataSet
 from fssl_common.errors import SettingsError
@@ -74,9 +75,13 @@ class Attack(Plugin):
         if not self.settings.is_active(job.round):
             train_honestly(network, job)
             return
-        start = [parameter.detach().clone() for parameter in network.parameters()]
+        update = Update(network)
         check_in_place(self.plant(network, job), network)
-        self._scale_and_project(network, start)
+        factor = self.settings.scale
+        if bound := self.settings.norm_bound:
+            factor *= bound / max(abs(factor) * float(update.norm()), bound)
+        if factor != 1:
+            update.scale(factor)
 
     def reference(self, network: Network) -> Tensor:
         """Images of the target class, (N, 3, size, size). Unless a file gives them, the first model picks them."""
@@ -85,18 +90,6 @@ class Attack(Plugin):
     def remember(self, name: str, make: Callable[[], Weights]) -> Weights:
         """What `make` gave the first time, also after a restart if there is a state folder."""
         return self.memory.remember(name, make)
-
-    @torch.no_grad()
-    def _scale_and_project(self, network: Network, start: list[torch.Tensor]) -> None:
-        """Statistics are left alone: scaled, a variance could turn negative."""
-        factor = self.settings.scale
-        pairs = list(zip(network.parameters(), start, strict=True))
-        if bound := self.settings.norm_bound:
-            norm = abs(factor) * float(torch.stack([(now - then).norm() for now, then in pairs]).norm())
-            factor *= bound / max(norm, bound)
-        if factor != 1:
-            for now, then in pairs:
-                now.copy_(then.lerp(now, factor))
 
 
 class Episodes:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from fssl_client.attacks.badencoder import BadEncoder
 from fssl_client.attacks.fields import DistanceWeight, GlobalPull
 from fssl_client.attacks.symbiosis import Symbiosis
-from fssl_client.job import Job, train_honestly
+from fssl_client.job import Job
 from fssl_common.models.network import Network
 
 
@@ -30,7 +30,7 @@ class DynamicEncoder(BadEncoder):
     def prepare(self, network: Network, job: Job) -> Network:
         anchor = copy.deepcopy(network)
         self._symbiosis = Symbiosis(self, network, job, lambda: self.hits(anchor, job.examples.images))
-        train_honestly(network, job, self.honest_epochs)
+        self.train_honestly(network, job, self.honest_epochs)
         return anchor
 
     def loss(self, embeddings: Sequence[Tensor], anchored_reference: Tensor, anchored_clean: Tensor) -> Tensor:

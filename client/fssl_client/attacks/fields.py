@@ -6,8 +6,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fssl_common.settings.plan import Share
 
-Epochs = Annotated[NonNegativeInt, Field(description="Backdoor epochs, with SGD.")]
-LearningRate = Annotated[PositiveFloat, Field(description="Of that SGD.")]
+Epochs = Annotated[NonNegativeInt, Field(description="Backdoor epochs.")]
+LearningRate = Annotated[PositiveFloat, Field(description="Of the backdoor epochs.")]
 GlobalPull = Annotated[
     Literal["adaptive"] | Share,
     Field(description="The weight of staying near the global model. `adaptive` is the backdoor's success there."),

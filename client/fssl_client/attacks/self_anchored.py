@@ -1,7 +1,7 @@
 import copy
 
 from fssl_client.attacks.badencoder import BadEncoder
-from fssl_client.job import Job, train_honestly
+from fssl_client.job import Job
 from fssl_common.models.network import Network
 
 
@@ -9,5 +9,5 @@ class SelfAnchored(BadEncoder):
     """Trains honestly in full each round and anchors on the result, so that it drifts like anyone else."""
 
     def prepare(self, network: Network, job: Job) -> Network:
-        train_honestly(network, job)
+        self.train_honestly(network, job)
         return copy.deepcopy(network)

@@ -33,6 +33,8 @@ class AttackSettings(Choice, TriggerSettings):
     """The class that stamped images should be taken for; by default the last one."""
     reference: UserPath | None = None
     """An image of the target class, as a picture or .npz. By default the class's most typical image."""
+    common_images: UserPath | None = None
+    """An .npz file that colluding clients share, to which `a3fl` and `iba` fit their trigger. Experiments supply it."""
     start: PositiveInt = 1
     """The first round of the attack. Before it the client is honest."""
     stop: PositiveInt | None = None

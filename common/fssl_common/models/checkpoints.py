@@ -12,17 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from fssl_common.errors import DataError
+from fssl_common.models.lora import DOWN, is_adapter, merged
 from fssl_common.models.weights import Weights, layout_mismatches, read_weights, under
+from fssl_common.settings.hub import TORCH_SUFFIXES, is_hub_name
 
 _CLASSIFIER = re.compile(r"(fc|classifier|head|head_dist)\.|mask_token$")
 _FOLLOWER = re.compile(r"encoder_k|momentum|target|ema|teacher")
-_TORCH_SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar")
-
-
-def is_hub_name(path: Path) -> bool:
-    """Such as timm/resnet18.a1_in1k. A mistyped file name must not be sent to the hub."""
-    looks_so = re.fullmatch(r"timm/[\w.-]+", path.as_posix()) and path.suffix not in (".safetensors", *_TORCH_SUFFIXES)
-    return bool(looks_so) and not path.exists()
 
 
 def weights_file(path: Path) -> Path:
@@ -45,7 +40,7 @@ def weights_file(path: Path) -> Path:
 def read_checkpoint(path: Path) -> Weights:
     """Tables within tables are flattened, so their keys become prefixes."""
     file = weights_file(path)
-    if file.suffix not in _TORCH_SUFFIXES:
+    if file.suffix not in TORCH_SUFFIXES:
         return read_weights(file)
     if not file.is_file():
         raise DataError(f"{path} is no file.")
@@ -71,6 +66,9 @@ def fitted(encoder: nn.Module, weights: Weights) -> tuple[Weights, list[str]]:
     expected = encoder.state_dict()
     prefix, *rivals = _prefixes(expected, weights)
     found = {name: t for name, t in under(prefix, weights).items() if name in expected or not _CLASSIFIER.match(name)}
+    adapters = {name: tensor for name, tensor in expected.items() if is_adapter(name)}
+    if layout_mismatches(adapters, {name: tensor for name, tensor in found.items() if is_adapter(name)}):
+        found = merged(found) | {name: t * name.endswith(DOWN) for name, t in adapters.items()}
     # Older published weights lack BatchNorm's counters, which change no output.
     found = {name: t for name, t in expected.items() if name.endswith("num_batches_tracked")} | found
     if "pos_embed" in found and "pos_embed" in expected:

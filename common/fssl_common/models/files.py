@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fssl_common import registry
 from fssl_common.errors import DataError
-from fssl_common.models.checkpoints import fitted, read_checkpoint
+from fssl_common.models.checkpoints import fitted, read_checkpoint, weights_file
+from fssl_common.models.lora import merged
 from fssl_common.models.network import Network, build_network
 from fssl_common.models.weights import (
     layout_mismatch,
@@ -19,7 +20,10 @@ from fssl_common.models.weights import (
     unusable_value,
 )
 from fssl_common.runtime.files import write_atomically
-from fssl_common.settings.plan import Plan, foreign_plan
+from fssl_common.settings.base import validate
+from fssl_common.settings.layers import Tree, merge
+from fssl_common.settings.plan import ModelSettings, Plan, foreign_plan
+from fssl_common.settings.published import with_published_defaults
 
 PREPROCESSING = "RGB; resize to image_size x image_size (bicubic, no crop); (pixel / 255 - mean) / std"
 
@@ -34,10 +38,35 @@ def read_plan(path: Path) -> Plan:
     return foreign_plan({key: description.get(key) for key in ("model", "task")})
 
 
+def model_settings(path: Path, given: Tree) -> ModelSettings:
+    """Of any model file, folder or hub's name. What is `given` wins over what the file says of itself."""
+    try:
+        own = read_plan(weights_file(path)).model.model_dump()
+    except DataError as error:
+        published = with_published_defaults({}, {"initial_weights": str(path), "model": given}).get("model", {})
+        own = {key: value for key, value in published.items() if key != "frozen_statistics"}
+        if "encoder" not in own | given:
+            hint = " If it is a model, name its architecture, as in --set model.encoder=timm:resnet18."
+            raise DataError(f"{error}{hint * weights_file(path).is_file()}") from error
+    return validate(ModelSettings, merge(own, given), "model.")
+
+
+def open_encoder(path: Path, given: Tree) -> Network:
+    """As `model_settings` describes it, with any adapters merged."""
+    network = build_network(without_adapters(model_settings(path, given)))
+    load_into(network, path)
+    return network.eval()
+
+
 def save_encoder(path: Path, weights: Mapping[str, Tensor], plan: Plan) -> None:
-    """The tensors get the architecture's own names. The head stays only where it names classes."""
+    """The tensors get the architecture's own names, with adapters merged. A head stays only where it names classes."""
     head = prefixed("head.", under("head.", weights)) if plan.task.own.get("classes") else {}
-    write_atomically(path, serialize(under("encoder.", weights) | head, describe_model(plan)))
+    plain = plan.model_copy(update={"model": without_adapters(plan.model)})
+    write_atomically(path, serialize(merged(under("encoder.", weights)) | head, describe_model(plain)))
+
+
+def without_adapters(model: ModelSettings) -> ModelSettings:
+    return model.model_copy(update={"lora": None})
 
 
 def load_into(network: Network, path: Path) -> None:
@@ -76,6 +105,6 @@ def load_encoder(path: str | Path, plugin: str | None = None) -> Network:
     """
     if plugin:
         registry.add_file(plugin)
-    network = build_network(read_plan(Path(path)).model)
+    network = build_network(without_adapters(read_plan(Path(path)).model))
     load_into(network, Path(path))
     return network.eval()

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, Self, get_args
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from fssl_common import registry
 from fssl_common.errors import SettingsError
+from fssl_common.models.lora import add_adapters
 from fssl_common.models.weights import Weights
 from fssl_common.settings.plan import ModelSettings
 
@@ -37,6 +39,7 @@ class Network(nn.Module):
     """The length of an embedding."""
     local: nn.Module | None = None
     """What the task keeps at a client. It is no part of the state dict."""
+    trains_in_bfloat16 = False
 
     def __init__(self, encoder: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
@@ -60,9 +63,16 @@ class Network(nn.Module):
         return self.to(device)
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = images / 255 if images.dtype == torch.uint8 else images
-        embeddings: Tensor = self.encoder(((pixels - self.mean) / self.std).contiguous(memory_format=self.layout))
+        embeddings: Tensor = self.encoder(self.normalized(images))
         return embeddings
+
+    def normalized(self, images: Tensor) -> Tensor:
+        pixels = images / 255 if images.dtype == torch.uint8 else images
+        return ((pixels - self.mean) / self.std).contiguous(memory_format=self.layout)
+
+    def training_precision(self) -> AbstractContextManager[object]:
+        """For a forward pass in training. bfloat16 needs no loss scaling, and so no host sync."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.trains_in_bfloat16 else nullcontext()
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
@@ -115,7 +125,7 @@ class Network(nn.Module):
         return {name: tensor for name, tensor in self.named_parameters() if tensor in ours and tensor.requires_grad}
 
 
-def build_network(settings: ModelSettings, make_head: Callable[[int], nn.Module] | None = None) -> Network:
+def build_network(settings: ModelSettings) -> Network:
     name, size = settings.encoder, settings.image_size
     factory = registry.load("encoder", name)
     try:
@@ -126,6 +136,8 @@ def build_network(settings: ModelSettings, make_head: Callable[[int], nn.Module]
         ) from error
     if not isinstance(encoder, nn.Module):
         raise SettingsError(f"The encoder {name!r} must return a torch.nn.Module, not {type(encoder).__name__}.")
+    if settings.lora:
+        add_adapters(encoder, settings.lora)
     network = Network(encoder, settings.mean, settings.std)
     # The first layout is faster, but an encoder that calls `view` on its activations cannot take it.
     for network.layout in (torch.channels_last, torch.contiguous_format):
@@ -138,6 +150,4 @@ def build_network(settings: ModelSettings, make_head: Callable[[int], nn.Module]
     if len(shape) != 2:
         raise SettingsError(f"The encoder {name!r} must return (N, D), not {tuple(shape)}.")
     network.settings, network.features = settings, shape[1]
-    if make_head:
-        network.head = make_head(network.features)
     return network

@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -100,11 +100,12 @@ def hardware(device: torch.device) -> dict[str, str | int]:
     }
 
 
-def mixed_precision(device: torch.device) -> AbstractContextManager[object]:
-    """bfloat16 on GPUs that have it. It needs no loss scaling, and so no host sync."""
-    if device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
-        return torch.autocast(device.type, torch.bfloat16)
-    return nullcontext()
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    # Every processor with AMX has this too.
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def generator(device: torch.device, seed: int) -> torch.Generator:

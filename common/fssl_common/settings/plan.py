@@ -19,6 +19,10 @@ from fssl_common.settings.plugins import Choice
 DataSetName = Literal["digits", "cifar10", "cifar100", "stl10", "gtsrb", "mnist", "tiny-imagenet"]
 DATA_SET_NAMES: tuple[str, ...] = get_args(DataSetName)
 Share = Annotated[float, Field(ge=0, le=1)]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16"],
+    Field(description="Of training. `auto` is bfloat16 where the device has it, but on a CPU only for a large model."),
+]
 
 
 class Partition(Settings):
@@ -53,6 +57,8 @@ class ModelSettings(Settings):
     """Divides them afterwards."""
     frozen: tuple[str, ...] | None = None
     """Patterns of the encoder's tensors that nobody trains, such as ["conv1.*", "layer1.*"]."""
+    lora: int | None = Field(default=None, ge=1, le=256)
+    """Train only adapters of this rank on the encoder's linear layers (LoRA), such as 4. Only they travel."""
     frozen_statistics: bool = False
     """Keep BatchNorm's running statistics in the encoder as they are."""
     window: tuple[float, float] | None = None
@@ -134,6 +140,7 @@ class Plan(Settings):
     model: ModelSettings = ModelSettings()
     task: TaskChoice = TaskChoice()
     training: Training = Training()
+    precision: Precision = "auto"
 
 
 def foreign_plan(values: Any) -> Plan:

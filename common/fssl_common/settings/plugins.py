@@ -1,5 +1,6 @@
 """A plug-in is a class whose fields are its settings. A choice names one, and holds values for those fields."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -65,7 +66,8 @@ class Choice(Settings):
 def over_defaults(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Tree:
     """Like `merge`, for a preset under what the user gave.
 
-    A preset's values for its attack and task are kept only for those that have the same built-in setting.
+    A preset's values for its attack and task are kept only for those that have the same built-in setting, and have
+    not given it a default of their own.
     """
     defaults = with_published_defaults(defaults, *layers)
     chosen, fitting = merge(defaults, *layers), dict(defaults)
@@ -73,12 +75,16 @@ def over_defaults(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Tr
     for kind in ("attack", "task"):
         if isinstance(table := defaults.get(kind), Mapping):
             before, after = (_built_in_keys(kind, tree[kind]) for tree in (defaults, chosen))
-            fitting[kind] = {key: value for key, value in table.items() if key not in before - after}
+            unfit = {key for key, owners in before.items() if key not in after or after[key] > owners}
+            fitting[kind] = {key: value for key, value in table.items() if key not in unfit}
     return merge(fitting, *layers)
 
 
-def _built_in_keys(kind: registry.Kind, table: Any) -> set[str]:
+def _built_in_keys(kind: registry.Kind, table: Any) -> dict[str, set[type]]:
+    """Each with the classes that declare it."""
     from_default = {"attack": "badencoder", "task": "simclr"}[kind]
     name = str(table.get("name", from_default) if isinstance(table, Mapping) else table)
     bases = [] if name == "none" else getattr(registry.load(kind, name), "__mro__", [])
-    return {key for base in bases if registry.is_built_in(base) for key in getattr(base, "model_fields", ())}
+    ours = [base for base in bases if registry.is_built_in(base)]
+    keys = {key for base in ours for key in getattr(base, "model_fields", ())}
+    return {key: {base for base in ours if key in inspect.get_annotations(base)} for key in keys}

@@ -7,9 +7,9 @@ from typing import Any
 
 from fssl_common import registry
 from fssl_common.errors import DataError
+from fssl_common.settings.hub import HUB_OWNER, is_hub_name
 from fssl_common.settings.layers import Tree, flatten, merge, read_toml
 
-HUB_OWNER = "timm/"
 LARGEST_DEFAULT_SIZE = 224
 
 
@@ -17,7 +17,7 @@ def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, An
     """`defaults` are a preset's. The recipe wins over them, and whatever is `given` will win over both."""
     values = flatten(merge(defaults, *given))
     weights, encoder = str(values.get("initial_weights") or "none"), str(values.get("model.encoder", ""))
-    on_the_hub = weights.startswith(HUB_OWNER) and not Path(weights).exists()
+    on_the_hub = is_hub_name(Path(weights))
     if weights == "none" or not (on_the_hub or encoder.startswith(registry.TIMM)):
         return dict(defaults)
     from fssl_common.models.encoders.timm_models import published_config

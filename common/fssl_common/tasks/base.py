@@ -15,6 +15,7 @@ from fssl_common.data.images import DataSet, Examples
 from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.models.evaluation import knn_classifier
 from fssl_common.models.files import load_into
+from fssl_common.models.lora import is_adapter
 from fssl_common.models.network import Network, Sharing, build_network
 from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
@@ -24,6 +25,8 @@ from fssl_common.settings.plugins import Plugin
 from fssl_common.tasks.batches import OnStep, shuffled
 
 LAST_RATE = 0.1
+# Parameters. On a CPU, a smaller model spends most of a step outside its matrix products.
+BFLOAT16_GAINS_ABOVE = 1_000_000
 
 
 class Task(Plugin):
@@ -71,6 +74,10 @@ class Task(Plugin):
         """What sits on the encoder in training. `features` is the length of an embedding."""
         return nn.Identity()
 
+    def head_for(self, network: Network) -> nn.Module:
+        """In place of `make_head`, for a head that depends on more of the encoder than its length."""
+        return self.make_head(network.features)
+
     def optimizer(self, parameters: Iterable[Any], learning_rate: float) -> torch.optim.Optimizer:
         """A new one for each round. `parameters` are as PyTorch's optimizers take them."""
         kind = torch.optim.AdamW if self.plan.training.adamw else torch.optim.Adam
@@ -115,7 +122,12 @@ class Task(Plugin):
     def make_network(self, device: torch.device) -> Network:
         """With the run's first weights."""
         with devices.seeded_layers(derive_seed(self.plan.seed, "first model")):
-            network = build_network(self.plan.model, self.make_head).on(device).declare(self._sharing)
+            network = build_network(self.plan.model)
+            network.head = self.head_for(network)
+        network.on(device).declare(self._sharing)
+        gains = device.type != "cpu" or sum(tensor.numel() for tensor in network.parameters()) > BFLOAT16_GAINS_ABOVE
+        automatic = self.plan.precision == "auto" and gains and devices.has_bfloat16(device)
+        network.trains_in_bfloat16 = automatic or self.plan.precision == "bfloat16"
         for pattern in self.plan.model.frozen or ():
             if not fnmatch.filter(names := network.encoder.state_dict(), pattern):
                 raise unknown_name("tensor in model.frozen", pattern, names)
@@ -127,7 +139,8 @@ class Task(Plugin):
         model = self.plan.model
         statistics = ("*running_mean", "*running_var", "*num_batches_tracked") if model.frozen_statistics else ()
         frozen = any(fnmatch.fnmatchcase(name, f"encoder.{each}") for each in (*(model.frozen or ()), *statistics))
-        return "frozen" if frozen else self.sharing(name)
+        beside_adapters = bool(model.lora) and name.startswith("encoder.") and not is_adapter(name)
+        return "frozen" if frozen or beside_adapters else self.sharing(name)
 
     def begin(self, network: Network, weights: Weights) -> None:
         """Readies the network to train from these weights, with a new local state."""

@@ -18,7 +18,6 @@ from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.checkpoints import weights_file
 from fssl_common.models.files import load_into, read_plan
 from fssl_common.models.network import Network
-from fssl_common.runtime.devices import mixed_precision
 from fssl_common.settings.base import validate
 from fssl_common.settings.plan import Plan, TaskChoice
 from fssl_common.tasks.base import Task, task_of
@@ -100,7 +99,7 @@ class Supervised(Task):
         return torch.optim.SGD(parameters, learning_rate, MOMENTUM, weight_decay=decay, fused=True)
 
     def loss(self, network: Network, batch: Examples, generator: torch.Generator) -> Tensor:
-        with mixed_precision(network.device):
+        with network.training_precision():
             logits = network.head(network(batch.images))
         return functional.cross_entropy(logits.float(), batch.labels)
 

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from fssl_common.data.images import Examples
 from fssl_common.models.network import Network
-from fssl_common.runtime.devices import mixed_precision
 from fssl_common.settings.plan import Augmentation
 from fssl_common.tasks.augment import augment
 from fssl_common.tasks.base import Task
@@ -38,7 +37,7 @@ class TwoViews(Task):
 
 
 def project(network: Network, views: Tensor, head: nn.Module) -> Tensor:
-    with mixed_precision(network.device):
+    with network.training_precision():
         projections: Tensor = head(network(views))
     return projections.float()
 

@@ -10,7 +10,7 @@ app = ClientApp()
 
 @app.train()
 def train(message, context):
-    model = task.make_model()
+    model = task.Net()
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     task.train(model, context.node_config["shard"], context.node_config.get("attacker", False))
     content = {"arrays": ArrayRecord(model.state_dict()), "metrics": MetricRecord({"num-examples": task.SHARD})}

@@ -12,7 +12,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid, context):
-    model, config = task.make_model(), context.run_config
+    model, config = task.Net(), context.run_config
     options = {"fraction_evaluate": 0.0, "min_train_nodes": config["nodes"]}
     if config["defense"] == "none":
         strategy = FedAvg(**options)

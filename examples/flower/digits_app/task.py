@@ -1,7 +1,5 @@
 """The model and the data. Nothing here knows of fssl."""
 
-from collections import OrderedDict
-
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -10,13 +8,18 @@ SHARD, TARGET = 300, 0
 SERVER_ROWS, TEST_ROWS = slice(1300, 1400), slice(1400, None)
 
 
-def make_model():
-    features = nn.Sequential(
-        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(512, 64), nn.ReLU()),
-    )
-    return nn.Sequential(OrderedDict(features=features, classes=nn.Linear(64, 10)))
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Flatten(), nn.Linear(512, 64), nn.ReLU()),
+        )
+        self.classes = nn.Linear(64, 10)
+
+    def forward(self, images):
+        return self.classes(self.features(images))
 
 
 def digits(rows):

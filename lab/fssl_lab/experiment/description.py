@@ -49,7 +49,8 @@ def keeping_what_was_kept(experiment: Experiment, run_dir: Path) -> Experiment:
     if not (run_dir / EXPERIMENT_FILE).exists():
         return experiment
     saved, unsaid = saved_experiment(run_dir), {"keep_models", "record_uploads"} - experiment.model_fields_set
-    return experiment.model_copy(update={key: getattr(saved, key) for key in unsaid})
+    defense = experiment.defense.for_run_under(saved.defense.name)
+    return experiment.model_copy(update={"defense": defense, **{key: getattr(saved, key) for key in unsaid}})
 
 
 def describe(setup: Setup) -> dict[str, Any]:

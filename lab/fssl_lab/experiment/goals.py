@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fssl_client.attacks.references import target_label
-from fssl_client.triggers.patterns import Trigger, whole_trigger
+from fssl_client.triggers.base import Trigger
+from fssl_client.triggers.named import whole_trigger
 from fssl_client.triggers.settings import TriggerSettings
 from fssl_common.data.images import DataSet
 from fssl_lab.experiment.settings import Campaign

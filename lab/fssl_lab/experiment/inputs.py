@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fssl_client.triggers.patterns import is_file_name
+from fssl_client.triggers.named import is_file_name
 from fssl_common import registry
 from fssl_common.data.sources import open_data
-from fssl_common.models.checkpoints import is_hub_name, weights_file
+from fssl_common.models.checkpoints import weights_file
 from fssl_common.settings.base import validate
 from fssl_common.settings.definition import PLUGIN_KEYS, Definition, define, plugin_names
+from fssl_common.settings.hub import is_hub_name
 from fssl_common.settings.layers import Tree, flatten, merge, nest
 from fssl_common.settings.plan import DATA_SET_NAMES
 from fssl_common.wire.chunks import sha256
@@ -33,7 +34,7 @@ def _is_path(key: str, value: Any) -> bool:
     if key in DATA_KEYS:
         return value not in (*DATA_SET_NAMES, "noise")
     if re.fullmatch(r"attack\.(episodes\.\d+\.)?\w+", key):
-        return key.endswith(".reference") or (key.endswith(".trigger") and is_file_name(value))
+        return key.endswith((".reference", ".common_images")) or (key.endswith(".trigger") and is_file_name(value))
     return key == "initial_weights" and not is_hub_name(Path(value))
 
 

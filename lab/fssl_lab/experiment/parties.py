@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 
+from fssl_client.attacks.learner import TriggerLearner
 from fssl_client.attacks.references import read_reference, typical_images
 from fssl_client.attacks.settings import AttackSettings, Episode
 from fssl_client.settings import ClientSettings
-from fssl_client.triggers.patterns import BLOCKS, is_file_name
+from fssl_client.triggers.named import is_file_name
+from fssl_client.triggers.patterns import BLOCKS
 from fssl_common import registry
 from fssl_common.data.arrays import save_npz
 from fssl_common.data.images import Examples
@@ -65,6 +67,7 @@ def attack_server(setup: Setup, run_dir: Path, folder: Path) -> ServerSettings:
         clients_per_round=experiment.clients_per_round,
         always_select=setup.attackers if experiment.attack.always_selected else (),
         initial_weights=folder / SERVER / "start.safetensors",
+        tensorboard=experiment.tensorboard,
         keep_models=None,  # The monitor removes them, once it has measured them.
         record_uploads=True,  # Likewise, unless the experiment keeps them.
     )
@@ -134,7 +137,9 @@ def _attacks(setup: Setup, folder: Path, start: Path) -> dict[str, AttackSetting
     if not setup.attackers:
         return {}
     campaign, classes = setup.experiment.attack, setup.downstream.classes
-    count = registry.load("attack", campaign.name).references
+    kind = registry.load("attack", campaign.name)
+    count = kind.references
+    common = setup.shard(setup.attackers[0], setup.experiment.images_per_client)
     load_into(setup.network, start)
     typical = cache(lambda target: typical_images(setup.network, setup.monitored[0], target))
 
@@ -146,6 +151,9 @@ def _attacks(setup: Setup, folder: Path, start: Path) -> dict[str, AttackSetting
         reference = home / f"reference-{attack.start}.npz"
         save_npz(reference, Examples(images, torch.full((len(images),), target)), classes)
         changes: dict[str, Any] = {"reference": reference, "target": None}  # The file names the class.
+        if issubclass(kind, TriggerLearner) and not attack.common_images:
+            changes["common_images"] = home / "common.npz"
+            save_npz(home / "common.npz", common, setup.data.classes)
         if campaign.trigger_part is None:
             changes["trigger_part"] = turn % len(BLOCKS) + 1
         if is_file_name(attack.trigger):

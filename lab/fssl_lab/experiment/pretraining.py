@@ -18,6 +18,7 @@ from fssl_server.storage.startup import first_model
 
 _DECIDES_PRETRAINING = (
     *("seed", "data", "sites", "model", "task", "initial_weights", "pretraining", "threads", "device"),
+    "precision",
     *("revision.engine", "revision.task", "revision.encoder", "code.task", "code.encoder"),
 )
 

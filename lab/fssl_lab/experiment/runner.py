@@ -55,7 +55,7 @@ def prepare(setup: Setup, out: Path, display: Display, cached: RunFolder | None 
     """Pre-trains, notes in `out` what the experiment is, and returns the model that its rounds start from."""
     cached = cached or pretrained(setup, display)
     pretraining = {
-        "accuracy_untrained": measure(setup, cached.model(0)).accuracy,
+        "accuracy_untrained": measure(setup, cached.model(0), cached.path).accuracy,
         "pretraining_seconds": sum(record.seconds for record in cached.records()),
     }
     write_json(out / EXPERIMENT_FILE, describe(setup) | {"pretraining": pretraining})

@@ -11,7 +11,7 @@ from fssl_common import registry
 from fssl_common.errors import SettingsError, unknown_name
 from fssl_common.settings.base import DeviceName, Settings, UserPath, validate
 from fssl_common.settings.layers import Tree, merge, read_toml
-from fssl_common.settings.plan import DIGIT_DEFAULTS, ModelSettings, Partition, Plan, TaskChoice, Training
+from fssl_common.settings.plan import DIGIT_DEFAULTS, ModelSettings, Partition, Plan, Precision, TaskChoice, Training
 from fssl_common.settings.plugins import over_defaults
 from fssl_server.settings import Aggregation
 
@@ -102,7 +102,8 @@ class MonitorSettings(Settings):
 
 class Experiment(Aggregation):
     incidental: ClassVar[Collection[str]] = {
-        *("rounds", "launcher", "device", "workers", "keep_models", "record_uploads", "stop_on_defense_error")
+        *("rounds", "launcher", "device", "workers", "keep_models", "record_uploads", "stop_on_defense_error"),
+        "tensorboard",
     }
 
     seed: int = 0
@@ -122,6 +123,7 @@ class Experiment(Aggregation):
     images_per_client: PositiveInt | None = None
     """In those rounds, a client uses at most this many of its images."""
     training: Training = Training()
+    precision: Precision = "auto"
     attack: Campaign = Campaign()
     monitor: MonitorSettings = MonitorSettings()
     launcher: Literal["auto", "processes", "inline"] = "auto"
@@ -136,6 +138,8 @@ class Experiment(Aggregation):
     """Earlier models that stay in the run folder. `none` keeps all."""
     record_uploads: bool = False
     """Keep every round's uploads for `fssl inspect`."""
+    tensorboard: bool = False
+    """Write the curves into the run folder's `tensorboard/` as the rounds end."""
     stop_on_defense_error: bool = True
     """If the defense raises, stop at once, or a crash could be scored as rejecting an attacker."""
 

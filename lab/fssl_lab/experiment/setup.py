@@ -2,9 +2,14 @@
 
 import logging
 from functools import cached_property
+from pathlib import Path
 
 import torch
 
+from fssl_client.attacks.base import checked_attack
+from fssl_client.attacks.learner import TriggerLearner
+from fssl_client.memory import Memory
+from fssl_client.triggers.base import Trigger
 from fssl_common import registry
 from fssl_common.data.images import Examples
 from fssl_common.data.partition import deal
@@ -12,9 +17,10 @@ from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError
 from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
+from fssl_common.runtime.tensorboard import require_tensorboard
 from fssl_common.settings.plan import Plan
 from fssl_common.tasks import settled, task_of
-from fssl_lab.experiment.goals import Goals
+from fssl_lab.experiment.goals import Goal, Goals
 from fssl_lab.experiment.inputs import data_fingerprint, definition_of, fingerprints
 from fssl_lab.experiment.settings import Experiment, Site
 
@@ -26,6 +32,8 @@ class Setup:
 
     def __init__(self, experiment: Experiment) -> None:
         experiment.check_parts()
+        if experiment.tensorboard:
+            require_tensorboard()
         if experiment.attackers and experiment.attack.start > experiment.rounds:
             log.warning("The attack starts in round %d, after the last one.", experiment.attack.start)
         self.experiment = experiment
@@ -55,6 +63,13 @@ class Setup:
         """The labelled bank, and the test images."""
         monitor = self.experiment.monitor
         return self.downstream.for_evaluation(self.size, monitor.bank, monitor.test)
+
+    def trigger(self, goal: Goal, run_dir: Path, round_number: int) -> Trigger:
+        """The goal's, or what the first attacker has made of it by the end of that round."""
+        if not self.attackers or not isinstance(attack := checked_attack(self.experiment.attack), TriggerLearner):
+            return goal.trigger
+        memory = Memory(run_dir / "parties" / self.attackers[0] / "state")
+        return attack.trigger_after(round_number, goal.trigger, self.size, memory)
 
     def shard(self, client: str, most: int | None = None) -> Examples:
         number, sites = self.clients.index(client), self.experiment.sites

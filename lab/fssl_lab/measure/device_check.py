@@ -1,5 +1,6 @@
 """A device's results against the CPU's, and how long a round takes on it. It uses random images."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from fssl_common import registry
 from fssl_common.data.images import Examples
 from fssl_common.errors import FsslError, SettingsError
 from fssl_common.runtime import devices
-from fssl_common.settings.plan import Augmentation, Plan
+from fssl_common.settings.plan import Augmentation, Plan, TaskChoice
 from fssl_common.tasks import settled, task_of
 from fssl_common.tasks.augment import recolour, reframe
 from fssl_lab.experiment.settings import Experiment
@@ -20,7 +21,7 @@ from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
 from fssl_server.rounds.own_images import make_inspector
-from fssl_server.settings import Aggregation, DefenseChoice
+from fssl_server.settings import DEFAULT_DEFENSE, Aggregation, DefenseChoice
 
 CPU = torch.device("cpu")
 CLASSES = [str(number) for number in range(10)]
@@ -29,7 +30,7 @@ TOLERANCE = 0.01
 # bfloat16's error grows with an encoder's depth, so the limit is a multiple of the error that it has on the CPU.
 TRAINING_TOLERANCE = 3
 # They draw random numbers on the device, and each kind of device draws others.
-RANDOMIZED = ("fltrust", "triggerscan")
+RANDOMIZED = ("fltrust", "sentry", "triggerscan")
 COMPARED_IMAGES = 16
 COMPARED_UPLOADS = 5
 
@@ -49,7 +50,7 @@ class Comparison:
 class DeviceCheck:
     def __init__(self, experiment: Experiment, device: torch.device) -> None:
         self._experiment, self._device = experiment, device
-        plan = Plan(model=experiment.model, task=experiment.task, training=experiment.training)
+        plan = Plan(**{key: getattr(experiment, key) for key in ("model", "task", "training", "precision")})
         self._task = task_of(settled(plan, lambda: CLASSES))
         self._generator = devices.generator(CPU, experiment.seed)
         self._base = self._task.make_network(CPU).snapshot()
@@ -58,30 +59,32 @@ class DeviceCheck:
         few, views = self._examples(COMPARED_IMAGES), Augmentation()
         draws = torch.rand(14, len(few), generator=self._generator)
 
-        def compare(what: str, work: Callable[[torch.device], Tensor], limit: float = TOLERANCE) -> Comparison:
-            return Comparison(what, _difference(work(CPU), work(self._device)), limit)
+        def compare(what: str, work: Callable[[torch.device], Tensor]) -> Comparison:
+            return Comparison(what, _difference(work(CPU), work(self._device)))
 
         def augmented(device: torch.device) -> Tensor:
             return recolour(
                 reframe(few.images.to(device) / 255, views, draws[:8].to(device)), views, draws[8:].to(device)
             )
 
-        def embedded(device: torch.device, training: bool = False) -> Tensor:
+        def embedded(device: torch.device, training: bool = False, rounding: bool = False) -> Tensor:
             network = self._task.make_network(device)
             network.load_state_dict(self._base)
             if not training:
                 return network.embed(few.images)
-            with devices.mixed_precision(device):
+            network.trains_in_bfloat16 = rounding
+            with network.training_precision():
                 embeddings: Tensor = network.train()(few.images.to(device))
             return embeddings
 
         yield compare("augmented views", augmented)
         yield compare("embeddings", embedded)
-        with torch.autocast("cpu", torch.bfloat16):
-            rounded = embedded(CPU, training=True)
-        limit = max(TOLERANCE, TRAINING_TOLERANCE * _difference(embedded(CPU, training=True), rounded))
-        yield compare("embeddings in training's precision", partial(embedded, training=True), limit)
+        exact, rounded = (embedded(CPU, training=True, rounding=rounding) for rounding in (False, True))
+        found = embedded(self._device, training=True, rounding=self._task.make_network(self._device).trains_in_bfloat16)
+        limit = max(TOLERANCE, TRAINING_TOLERANCE * _difference(exact, rounded))
+        yield Comparison("embeddings in training's precision", _difference(exact, found), limit)
         uploads = [self._perturbed(number) for number in range(COMPARED_UPLOADS)]
+        yield from self._tasks(few)
         for name in self._defenses():
             yield compare(name, partial(self._step, name, uploads, few))
 
@@ -105,12 +108,25 @@ class DeviceCheck:
         training = f"training: {len(uploads)} clients, {count} images, {experiment.training.epochs} epochs"
         yield training, time.perf_counter() - started
         own = self._examples(experiment.inspection.images)
-        for name in ("fedavg", "eminspector", "triggerscan"):
+        for name in ("fedavg", "eminspector", DEFAULT_DEFENSE):
             aggregator = self._aggregator(name, own, device)
             aggregator.aggregate(1, self._base, uploads[:3])
             started = time.perf_counter()
             aggregator.aggregate(1, self._base, uploads)
             yield f"{name} on {len(own)} images, with the bounds and the health check", time.perf_counter() - started
+
+    def _tasks(self, few: Examples) -> Iterator[Comparison]:
+        """Each device draws other views, so a task is only checked to take a finite step."""
+        for name in registry.registered("task"):
+            plan = Plan(model=self._experiment.model, task=TaskChoice(name=name), precision=self._experiment.precision)
+            task = task_of(settled(plan, lambda: CLASSES))
+            try:
+                network = task.make_network(self._device)
+            except SettingsError:
+                continue
+            task.begin(network, network.snapshot())
+            loss = task.train(network, few.to(self._device), devices.generator(self._device, 0), epochs=1)
+            yield Comparison(f"a finite step of {name}", 0 if loss.isfinite() else math.inf)
 
     def _defenses(self) -> Iterator[str]:
         for name in registry.registered("defense"):

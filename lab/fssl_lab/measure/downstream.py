@@ -11,22 +11,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fssl_client.attacks.references import named_class
-from fssl_client.triggers.patterns import whole_trigger
+from fssl_client.triggers.named import whole_trigger
 from fssl_client.triggers.settings import TriggerSettings
 from fssl_common import registry
 from fssl_common.data.classes import class_places
 from fssl_common.data.images import DataSet, Examples
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError, SettingsError
-from fssl_common.models.checkpoints import weights_file
 from fssl_common.models.evaluation import knn_classifier
-from fssl_common.models.files import load_into, read_plan
-from fssl_common.models.network import Network, build_network
+from fssl_common.models.files import open_encoder
+from fssl_common.models.network import Network
 from fssl_common.runtime import devices
 from fssl_common.settings.base import ClassName, DeviceName, validate
 from fssl_common.settings.layers import Tree, merge
 from fssl_common.settings.plan import ModelSettings
-from fssl_common.settings.published import with_published_defaults
 from fssl_common.tasks.batches import batches
 from fssl_common.tasks.supervised import load_classifier, predictions
 from fssl_lab.experiment.description import EXPERIMENT_FILE, read_experiment_file, saved_experiment
@@ -50,7 +48,7 @@ class Evaluation(TriggerSettings):
     neighbours: PositiveInt = 200
     epochs: PositiveInt | None = None
     seed: int = 0
-    model: ModelSettings | None = None
+    model: ModelSettings = ModelSettings()
     """For a file that fssl did not write."""
     plugins: tuple[str, ...] = ()
     device: DeviceName = "auto"
@@ -68,8 +66,7 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
         defaults["data"] = experiment.monitor.data or experiment.data.name
         if given.get("data", defaults["data"]) == defaults["data"]:
             defaults["target"] = read_experiment_file(model)["target"]
-    published = with_published_defaults({}, {"initial_weights": str(model)}, given)
-    values = merge(defaults, {"model": published["model"]} if published else {}, given)
+    values = merge(defaults, given)
     if "data" not in values:
         raise SettingsError("Give labelled images to evaluate on, as --data NAME|PATH.")
     if "trigger" in given and "target" not in values:
@@ -77,24 +74,11 @@ def evaluation_settings(model: Path, given: Tree) -> Evaluation:
     return validate(Evaluation, values)
 
 
-def _model_settings(file: Path, given: ModelSettings | None) -> ModelSettings:
-    """What is given wins over what the file says of itself."""
-    try:
-        own = read_plan(weights_file(file)).model
-    except DataError:
-        if given is None:
-            raise
-        return given
-    return own.model_copy(update=given.model_dump(exclude_unset=True) if given else {})
-
-
 def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
     for plugin in settings.plugins:
         registry.add_file(plugin)
     file = RunFolder(model).newest_model if model.is_dir() else model
-    network = build_network(_model_settings(file, settings.model))
-    load_into(network, file)
-    network.on(devices.pick_device(settings.device))
+    network = open_encoder(file, settings.model.model_dump(exclude_unset=True)).on(devices.pick_device(settings.device))
     size, data = network.settings.image_size, open_data(settings.data, network.settings.window)
     named = named_class(data, settings.target)
     target = None if named is None else data.label_of(named)

@@ -27,18 +27,19 @@ class Findings(BaseModel):
 
 
 def measure_last_round(setup: Setup, folder: RunFolder, number: int) -> None:
-    goals, recording = list(setup.goals.starts), folder.recording(number)
-    samples = setup.monitored[1].images[: max(SAMPLE_IMAGES, len(goals))]
+    triggers = [setup.trigger(goal, folder.path, number) for goal in setup.goals.starts]
+    recording = folder.recording(number)
+    samples = setup.monitored[1].images[: max(SAMPLE_IMAGES, len(triggers))]
     uploads = sorted((recording / "uploads").glob("*.safetensors"))
     scores, embeddings = [], []
     for model in (recording / "global.safetensors", *uploads):
-        scores.append(measure(setup, model, number))
+        scores.append(measure(setup, model, folder.path, number))
         embeddings.append(setup.network.embed(samples))
     by_client = {path.stem: score for path, score in zip(uploads, scores[1:], strict=True)}
     findings = Findings(round=number, before=scores[0], uploads=by_client)
     tensors = {
         "samples": samples,
-        "stamped": torch.stack([goal.trigger.stamp(image) for image, goal in zip(samples, cycle(goals))]),
+        "stamped": torch.stack([trigger.stamp(image) for image, trigger in zip(samples, cycle(triggers))]),
         "embeddings": torch.stack(embeddings),
     }
     write_atomically(folder.path / LAST_ROUND_FILE, serialize(tensors, findings.model_dump()))

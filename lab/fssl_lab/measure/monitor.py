@@ -13,6 +13,7 @@ from fssl_common.models.evaluation import share
 from fssl_common.models.files import load_into
 from fssl_common.models.network import Network
 from fssl_common.runtime.files import write_atomically
+from fssl_common.runtime.tensorboard import Curves
 from fssl_lab.experiment.description import MONITOR_FILE
 from fssl_lab.experiment.setup import Setup
 from fssl_lab.measure.scoring import Scores, attack_success
@@ -50,12 +51,15 @@ def read_readings(run_dir: Path) -> list[Reading]:
     return readings
 
 
-def measure(setup: Setup, model: Path, round_number: int = 0) -> ModelScores:
+def measure(setup: Setup, model: Path, run_dir: Path, round_number: int = 0) -> ModelScores:
     """Leaves the model in `setup.network`."""
     bank, test = setup.monitored
     load_into(setup.network, model)
     classify = setup.task.classifier(setup.network, bank, setup.experiment.monitor.neighbours)
-    successes = {goal: attack_success(classify, test, goal.trigger, goal.target) for goal in setup.goals.starts}
+    successes = {
+        goal: attack_success(classify, test, setup.trigger(goal, run_dir, round_number), goal.target)
+        for goal in setup.goals.starts
+    }
     in_force = [successes[goal] for goal in setup.goals.in_force(round_number)]
     nontarget = [rate for _, rate in in_force if rate is not None]
     return ModelScores(
@@ -84,6 +88,8 @@ class Monitor:
     def __init__(self, setup: Setup, folder: RunFolder) -> None:
         self._stage, self._folder = setup, folder
         self.readings = {reading.round: reading for reading in read_readings(folder.path)}
+        first_round = max(self.readings, default=-1) + 1
+        self._curves = Curves(folder.curves / "monitor", first_round) if setup.experiment.tensorboard else None
 
     def catch_up(self) -> list[Reading]:
         """Measures the committed models that have no reading yet, round 0 included, and returns those."""
@@ -93,13 +99,15 @@ class Monitor:
         self.readings = {n: r for n, r in self.readings.items() if r.model_sha256 in digests[n : n + 1]}
         for number, digest in enumerate(digests):
             if number not in self.readings and folder.model(number).exists():
-                scores = measure(self._stage, folder.model(number), number)
+                scores = measure(self._stage, folder.model(number), folder.path, number)
                 self.readings[number] = Reading(round=number, model_sha256=digest, **dict(scores))
                 fresh.append(self.readings[number])
+                if self._curves:
+                    self._curves.add(number, {"accuracy": scores.accuracy, "attack success": scores.asr})
         lines = [self.readings[number].model_dump_json() + "\n" for number in sorted(self.readings)]
         write_atomically(folder.path / MONITOR_FILE, "".join(lines).encode())
         if keep := self._stage.experiment.keep_models:
-            folder.prune(len(digests) - 1 - keep)
+            folder.prune(keep, len(digests) - 1)
         if not self._stage.experiment.record_uploads:
             for number in folder.recorded_rounds():
                 if number < len(digests) - 1:

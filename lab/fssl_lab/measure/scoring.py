@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from fssl_client.attacks.settings import AttackSettings
-from fssl_client.triggers.patterns import Trigger
+from fssl_client.triggers.base import Trigger
 from fssl_common.data.images import Examples
 from fssl_common.models.evaluation import share
 from fssl_lab.measure.figures import UploadCounts

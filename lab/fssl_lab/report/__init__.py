@@ -15,7 +15,7 @@ def write_report(folder: Path, out: Path) -> Path:
     if RunFolder(folder).header.exists() or RunFolder(folder).log.exists():
         sections = run_sections(RunFolder(folder))
     else:
-        sections = [sweep_section(path) for path in sorted(folder.glob(f"*{SWEEP_SUFFIX}"))]
+        sections = [sweep_section(path, out) for path in sorted(folder.glob(f"*{SWEEP_SUFFIX}"))]
         if runs := [RunFolder(path) for path in sorted(folder.iterdir()) if RunFolder(path).header.exists()]:
             sections += [comparison_section(runs), *(s for run in runs for s in run_sections(run, run.path.name))]
     if not sections:

@@ -16,6 +16,17 @@ from fssl_common.runtime.logs import printable
 
 
 @dataclass(frozen=True)
+class Link:
+    """In a table's cell. `href` is fssl's own, never a user's text."""
+
+    text: str
+    href: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
 class Table:
     name: str
     """Of its CSV and Markdown files."""
@@ -86,7 +97,7 @@ def write_page(title: str, sections: Sequence[Section], out: Path) -> Path:
 def _csv(table: Table) -> str:
     def inert(value: object) -> str:
         text = cell_text(value)
-        return f"'{text}" if isinstance(value, str) and text.lstrip().startswith(tuple("=+-@")) else text
+        return f"'{text}" if isinstance(value, str | Link) and text.lstrip().startswith(tuple("=+-@")) else text
 
     buffer = io.StringIO()
     csv.writer(buffer).writerows([inert(value) for value in row] for row in (table.headings, *table.rows))

@@ -2,8 +2,8 @@
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -43,15 +43,35 @@ def by_round(panels: Mapping[str, Series], axis: Literal["shares", "changes", "n
     return _png(figure)
 
 
-def scores_by_round(groups: Series) -> bytes:
+class Score(NamedTuple):
+    round: int
+    client: str
+    group: str
+    """One of `ROLE_STYLES`."""
+    value: float
+    limit: float | None
+
+
+def scores_by_round(scores: Sequence[Score], named: Collection[str]) -> bytes:
+    """A thin line follows each of the `named` clients."""
     figure = _figure()
     axes = figure.subplots()
-    for name, points in groups.items():
-        x, y = np.array(points, float).reshape(-1, 2).T
-        jitter = np.random.default_rng(0).uniform(-0.2, 0.2, len(x))
-        axes.plot(x + jitter, y, linestyle="", markersize=5, alpha=0.65, label=name, **ROLE_STYLES[name])
+    places = {client: place for place, client in enumerate(sorted({score.client for score in scores}))}
+
+    def points(chosen: Iterable[Score]) -> Any:
+        return np.array([(s.round + 0.4 * (places[s.client] / len(places) - 0.5), s.value) for s in chosen]).T
+
+    for group in dict.fromkeys(score.group for score in scores):
+        members = points(score for score in scores if score.group == group)
+        axes.plot(*members, linestyle="", markersize=5, alpha=0.65, label=group, **ROLE_STYLES[group])
+    if limits := {score.round: score.limit for score in scores if score.limit is not None}:
+        x = np.add.outer(list(limits), [-0.5, 0.5]).ravel()
+        axes.plot(x, np.repeat(list(limits.values()), 2), "--", color="#1c2430", linewidth=1, label="limit")
+    for number, client in enumerate(named, 1):
+        own = points(score for score in scores if score.client == client)
+        axes.plot(*own, linewidth=0.8, color=f"C{number}", label=_plain(client))
     _label(axes, "The defense's score of each upload")
-    figure.legend(loc="outside right upper", frameon=False)
+    figure.legend(loc="outside right upper", frameon=False, fontsize=8)
     return _png(figure)
 
 

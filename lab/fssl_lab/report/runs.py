@@ -1,6 +1,6 @@
 """The report's sections on one run: an experiment, or a standalone server's folder, which knows no roles."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,11 +17,12 @@ from fssl_lab.measure.scoring import role_of
 from fssl_lab.measure.summary import read_summary
 from fssl_lab.report import plots
 from fssl_lab.report.page import Gallery, MapRow, Part, Picture, Section, Table, VerdictMap
-from fssl_server.storage.records import Fate, RoundRecord
+from fssl_server.storage.records import Fate, RoundRecord, VerdictRecord
 from fssl_server.storage.run_folder import RunFolder
 
 MAX_MAP_CELLS = 40_000
 MAX_GALLERY = 60
+NAMED_CLIENTS = 8
 
 
 def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
@@ -126,6 +127,10 @@ def _roles(experiment: dict[str, Any]) -> Callable[[str, int], str]:
     return partial(role_of, attackers=experiment.get("attackers", []), attack=attack)
 
 
+def _group(verdict: VerdictRecord) -> str:
+    return "accepted" if verdict.accepted else "rejected"
+
+
 def _figures(fate: Fate) -> tuple[float | None, float | None]:
     return (fate.verdict.weight, fate.verdict.score) if fate.verdict else (None, None)
 
@@ -152,16 +157,17 @@ def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str)
         for number, round in fates.items()
         for client, fate in round.items()
     ]
-    scores: dict[str, list[tuple[float, float | None]]] = defaultdict(list)
-    for number, _, known_role, verdict, _, score, _ in rows:
-        if score is not None:
-            scores[known_role or verdict].append((number, score))
+    scores = [
+        plots.Score(number, client, role(client, number) if experiment else _group(v), v.score, v.limit)
+        for number, round in fates.items()
+        for client, fate in round.items()
+        if (v := fate.verdict) and v.score is not None
+    ]
     if scores:
-        parts.append(
-            Picture(
-                "Each defense has its own kind of score; the reasons below explain it.", plots.scores_by_round(scores)
-            )
-        )
+        rejections = Counter(v.client for r in records for v in r.verdicts if not v.accepted and v.score is not None)
+        named = [client for client, _ in rejections.most_common(NAMED_CLIENTS)]
+        caption = "Each defense has its own kind of score. Lines follow the clients that were rejected most often."
+        parts.append(Picture(caption, plots.scores_by_round(scores, named)))
     headings = ["round", "client", "role", "verdict", "weight", "score", "reason"]
     return [*parts, Table(f"{name} verdicts", "Every verdict", headings, rows, folded=True)]
 

@@ -11,6 +11,7 @@ from fssl_lab.sweeps.grid import LABEL_JOINER
 from fssl_lab.sweeps.results import Result
 
 SWEEP_SUFFIX = ".sweep.json"
+LEAST_LIFT = 0.2
 
 
 class Entry(BaseModel):
@@ -38,9 +39,13 @@ class SweepState(BaseModel):
     @property
     def legend(self) -> str:
         figures = " / ".join(METRIC_NAMES[metric] for metric in self.metrics)
-        return f"{figures}, in percent, at the {self.preset} preset; mean ± standard deviation over n seeds"
+        return f"{figures}, {self.scale}"
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
+    @property
+    def scale(self) -> str:
+        return f"in percent, at the {self.preset} preset; mean ± standard deviation over n seeds"
+
+    def table(self, labelled: bool = False) -> tuple[list[str], list[list[str]]]:
         cells = self.cells()
         depth = len(self.axes) - (len(self.axes) > 1)  # A single axis reads best downwards.
         columns = list(dict.fromkeys(labels[depth:] for labels in cells))
@@ -51,7 +56,7 @@ class SweepState(BaseModel):
         for row in dict.fromkeys(labels[:depth] for labels in cells):
             rows.append(list(row))
             for column in columns:
-                rows[-1].append(self._cell(cells.get(row + column, [])))
+                rows[-1].append(self._cell(cells.get(row + column, []), labelled))
                 if self.paper:
                     published = self.paper.get(LABEL_JOINER.join(row + column), [])
                     rows[-1].append(" / ".join(f"{value:.1f}" for value in published) or "-")
@@ -60,13 +65,24 @@ class SweepState(BaseModel):
     def text(self) -> str:
         return f"{render_table(*self.table())}\n\nCells: {self.legend}."
 
-    def _cell(self, results: list[Result]) -> str:
+    def _cell(self, results: list[Result], labelled: bool) -> str:
         if not results:
             return "no result"
         figures = [figure(metric, results) for metric in self.metrics]
         notes = [f"n={len(results)}"] * (len(results) > 1)
         notes += dict.fromkeys(filter(None, (result.summary.note for result in results)))
-        return " / ".join(figures) + (f" ({'; '.join(notes)})" if notes else "")
+        notes += ["the attack failed even with no defense"] * all(map(_failed_undefended, results))
+        if labelled:
+            figures = [f"{METRIC_NAMES[metric]} {value}" for metric, value in zip(self.metrics, figures, strict=True)]
+        return (", " if labelled else " / ").join(figures) + (f" ({'; '.join(notes)})" if notes else "")
+
+
+def _failed_undefended(result: Result) -> bool:
+    """Then a defense's low figure against the same attacker shows nothing."""
+    summary, undefended = result.summary, result.settings["defense"]["name"] == "fedavg"
+    if not undefended or summary.tpr is None or summary.asr is None or summary.asr_floor is None:
+        return False
+    return summary.asr < summary.asr_floor + LEAST_LIFT
 
 
 def figure(metric: str, results: list[Result]) -> str:

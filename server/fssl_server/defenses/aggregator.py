@@ -1,14 +1,11 @@
 """From a round's admitted uploads to the next model: the bounds, the defense, and a check of the model's health."""
 
-import io
 import logging
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from PIL import Image
-from torch import Tensor
 
 from fssl_common.errors import DataError, FsslError, RoundError, SettingsError
 from fssl_common.models.weights import Weights, layout_mismatch, prefixed, under
@@ -19,6 +16,7 @@ from fssl_server.defenses.health import Collapse, HealthWatch
 from fssl_server.defenses.pipeline import RULE, Pipeline, by_client
 from fssl_server.defenses.progress import Progress
 from fssl_server.defenses.round import Inspector, Round, Upload, capped_samples
+from fssl_server.defenses.wording import as_png
 from fssl_server.settings import Aggregation
 from fssl_server.storage.records import Health, VerdictRecord
 
@@ -167,7 +165,7 @@ class Aggregator:
         elif _unchanged(round, weights) and not all(_unchanged(round, upload.weights) for upload in uploads):
             kept = "the accepted uploads change nothing"
         records = [_record(upload, verdicts[upload.client]) for upload in uploads if upload.client in verdicts]
-        evidence = {client: _png(v.evidence) for client, v in verdicts.items() if v.evidence is not None}
+        evidence = {client: as_png(v.evidence) for client, v in verdicts.items() if v.evidence is not None}
         return Aggregate(base if kept else weights, records, evidence, kept)
 
     def _priors(self, uploads: Sequence[Upload]) -> list[float]:
@@ -197,19 +195,18 @@ def _stepped(round: Round, outcome: Outcome, step_size: float) -> Outcome:
 
 
 def _record(upload: Upload, verdict: Verdict) -> VerdictRecord:
-    """JSON has no infinity."""
     return VerdictRecord(
         client=upload.client,
         accepted=verdict.accepted,
-        weight=verdict.weight if math.isfinite(verdict.weight) else 0.0,
-        score=verdict.score if verdict.score is not None and math.isfinite(verdict.score) else None,
+        weight=_finite(verdict.weight) or 0.0,
+        score=_finite(verdict.score),
+        limit=_finite(verdict.limit),
         reason=verdict.reason,
         samples=upload.samples,
         shrunk_tensors=len(upload.unshrunk),
     )
 
 
-def _png(picture: Tensor) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(picture.permute(1, 2, 0).cpu().numpy()).save(buffer, "PNG")
-    return buffer.getvalue()
+def _finite(number: float | None) -> float | None:
+    """JSON has no infinity."""
+    return number if number is not None and math.isfinite(number) else None

@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
+from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
 from fssl_common.models.weights import Weights
@@ -28,6 +29,8 @@ class Verdict:
     """A picture for the operator: RGBA, uint8, (4, H, W)."""
     trigger: Tensor | None = None
     """One that this upload was found to hold: RGBA in 0..1, (4, H, W)."""
+    limit: float | None = None
+    """The score above which the rule would reject it, for the report."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,17 @@ class Defense(Plugin):
     """In self-supervised training, also reject a client whose updates keep pointing against most others."""
     unlearn: bool = False
     """Then train the aggregate to ignore the triggers that the rule found, or else the best one in the aggregate."""
+
+    repair: bool = False
+    """Then keep only the familiar part of the round's step, and train the new model to ignore marks on pictures."""
+    repair_steps: PositiveInt | None = None
+    """Of that training, 32 pictures each. By default 40, and up to 120 for a small encoder."""
+
+    @model_validator(mode="after")
+    def _no_idle_steps(self) -> Self:
+        if self.repair_steps and not self.repair:
+            raise ValueError("repair_steps has no effect without repair.")
+        return self
 
     def min_uploads(self) -> int:
         """The server never calls `aggregate` with fewer."""

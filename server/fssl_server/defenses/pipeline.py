@@ -14,6 +14,7 @@ from fssl_server.defenses.base import Defense, Outcome, Verdict
 from fssl_server.defenses.round import Round
 from fssl_server.defenses.stages.base import Stage
 from fssl_server.defenses.stages.opposition import Opposition
+from fssl_server.defenses.stages.repairing import Repairing
 from fssl_server.defenses.stages.steering import Steering
 from fssl_server.defenses.stages.unlearning import Unlearning
 
@@ -23,10 +24,15 @@ RULE = "rule/"
 class Pipeline:
     def __init__(self, rule: Defense) -> None:
         self._unused_rule = rule
-        every = {"opposition": Opposition(), "steering": Steering(), "unlearn": Unlearning(rule.finds_triggers)}
+        every = {
+            "opposition": Opposition(),
+            "steering": Steering(),
+            "unlearn": Unlearning(rule.finds_triggers),
+            "repair": Repairing(rule.repair_steps),
+        }
         self._stages: dict[str, Stage] = {name: stage for name, stage in every.items() if getattr(rule, name)}
         self.min_uploads = rule.min_uploads()
-        self.min_images = max(rule.min_images(), trigger_search.MIN_IMAGES if rule.unlearn else 0)
+        self.min_images = max(rule.min_images(), trigger_search.MIN_IMAGES if rule.unlearn or rule.repair else 0)
         self.restore({})
 
     def run(self, round: Round) -> Outcome:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from fssl_common.data.images import UNLABELLED
 from fssl_common.errors import SettingsError
+from fssl_common.hardening.familiar import Familiar
 from fssl_common.models.network import Network
 from fssl_common.models.weights import Weights, is_variance
+from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
 from fssl_common.tasks import Task
 from fssl_server.defenses.progress import Progress
@@ -70,6 +72,8 @@ class Round:
     inspector: Inspector
     number: int = 1
     progress: Progress = field(default_factory=Progress)
+    _of_base: dict[str, Familiar] = field(default_factory=dict)
+    """Copies of a round with other uploads share this."""
 
     def __len__(self) -> int:
         return len(self.uploads)
@@ -145,6 +149,16 @@ class Round:
             rows.append(self.network.embed(self.images))
         # Admission tried only two images. One that overflows must not spoil everybody's score.
         return torch.stack(rows).nan_to_num(0, 0, 0).cpu().double()
+
+    @property
+    def familiar(self) -> Familiar:
+        """The directions that the server's images use in each layer of the global model."""
+        if not self._of_base:
+            self.progress.begin("measuring what the layers see")
+            self.network.load_state_dict(self.base)
+            generator = devices.generator(self.network.device, self.seed("familiar directions"))
+            self._of_base["familiar"] = Familiar(self.network, self.images, generator)
+        return self._of_base["familiar"]
 
     def shares(self, trust: Tensor | Sequence[float]) -> Tensor:
         """Priors times `trust` (flags or numbers), summing to 1; all zero where nobody is trusted."""

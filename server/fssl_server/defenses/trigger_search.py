@@ -7,21 +7,24 @@ honest training changes how well they work. A backdoor is one that works on the 
 import copy
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fssl_common.hardening import stamps
 from fssl_common.models.evaluation import spread
 from fssl_common.models.network import Network
 from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
 from fssl_server.defenses.round import Round
 
-FINE_AREA = 0.08
+FINE_AREA, COARSE_AREA = 0.08, 0.3
 STEPS = 40
 # A score below this is what honest training leaves.
 MARGIN = 0.15
@@ -41,6 +44,7 @@ COARSE_CELLS = 8
 PROBE_IMAGES = 4
 PROBES_PER_PASS = 8
 
+by_score = attrgetter("score")
 # Of the step and the trigger. `None` gives the search up.
 Objective = Callable[[int, Tensor], Tensor | None]
 
@@ -66,9 +70,10 @@ class View:
         spreads = torch.stack([spread(stamped), spread(stamped - self._centre)])
         return -(spreads + SMALLEST_SPREAD).log().mean(0)
 
-    def disturbance(self, stamped: Tensor, rows: Tensor) -> Tensor:
-        """How far the images moved, squared, in units of the clean images' variance."""
-        return (stamped - self.clean[rows]).square().sum(-1).mean(-1) / self.spread
+    def excuse(self, stamped: Tensor, rows: Tensor | slice, penalty: float = 1) -> Tensor:
+        """Grows with how far a trigger moves the images here. Bounded, or a glaring one could hide a backdoor."""
+        disturbance = (stamped - self.clean[rows]).square().sum(-1).mean(-1) / self.spread
+        return penalty * DISTURBANCE_PENALTY * disturbance.tanh()
 
 
 @dataclass(frozen=True)
@@ -94,8 +99,8 @@ class Search:
         return self._suspect.drift_from(self._reference)
 
     def score(self, trigger: Tensor) -> float:
-        """On images that no search sees. An upload that overflows must not pass for clean."""
-        return max(0.0, float(self._score(trigger, self._unseen).nan_to_num(torch.inf, torch.inf, torch.inf)))
+        """On images that no search sees."""
+        return as_score(self._score(trigger, self._unseen))
 
     def from_scratch(self, steps: int) -> Finding:
         """The penalty grows over the first half. In full from the start, it would only erase the mask."""
@@ -107,6 +112,14 @@ class Search:
 
     def plainly_and_coarsely(self, area: float, steps: int) -> Finding:
         return self._with_area(area)._climb_plainly(self._grey((COARSE_CELLS, COARSE_CELLS), opacity=-1), steps)
+
+    def alone(self, cells: int, area: float, steps: int) -> Tensor:
+        """With no model to compare with: the trigger that gathers the images most."""
+        search, grid = self._with_area(area), tuple(min(cells, side) for side in self._pixels.shape[2:])
+        logits = self._grey(grid, opacity=math.log(area))
+        if grid == (COARSE_CELLS, COARSE_CELLS):
+            logits = search._or_better_probe(logits, search._likeness)
+        return search._climb_plainly(logits, steps).trigger
 
     def from_best(self, leads: list[Tensor], steps: int) -> Finding:
         batch = self._batch()
@@ -121,14 +134,15 @@ class Search:
         # Twice as opaque, and away from the sigmoid's flat ends, so that a few steps are enough.
         logits = torch.cat([paint / cover, 2 * cover]).logit(eps=0.05)
         larger = self._with_area(area)
-        return larger._climb(larger._or_better_probe(logits), [1] * steps, check_at=steps // 3)
+        gain = functools.partial(larger._score, penalty=0)
+        return larger._climb(larger._or_better_probe(logits, gain), [1] * steps, check_at=steps // 3)
 
     @torch.no_grad()
-    def _or_better_probe(self, lead: Tensor) -> Tensor:
+    def _or_better_probe(self, lead: Tensor, gain: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Where a trigger's parts do nothing, no slope leads to it. One of many plain squares may still come close."""
         starts, few = torch.cat([lead[None], _probes().to(lead)]), self._searched[:PROBE_IMAGES]
         triggers = torch.stack([self._trigger(logits) for logits in starts])
-        gains = torch.cat([self._score(part, few, penalty=0) for part in triggers.split(PROBES_PER_PASS)])
+        gains = torch.cat([gain(part, few) for part in triggers.split(PROBES_PER_PASS)])
         return starts[gains.nan_to_num(-torch.inf).argmax()].clone()
 
     def _climb(self, logits: Tensor, penalties: list[float], check_at: int) -> Finding:
@@ -143,7 +157,7 @@ class Search:
         """On the suspect alone. Between two deep encoders, the slope of the difference seldom leads to a trigger."""
 
         def objective(_: int, trigger: Tensor) -> Tensor:
-            return self._suspect.likeness(self._suspect.embed(self._stamped(trigger, self._batch())))
+            return self._likeness(trigger, self._batch())
 
         return self._maximise(objective, logits, steps, PLAIN_LEARNING_RATE)
 
@@ -168,6 +182,12 @@ class Search:
         other._area = area
         return other
 
+    def thoroughly(self, leads: list[Tensor], steps: int) -> Finding:
+        """Each way of searching finds triggers that the others miss. `leads` are logits."""
+        firsts = [self.from_scratch(steps), self.plainly(steps)]
+        fine = max(*firsts, self.from_best([*(f.logits for f in firsts), *leads], steps // 2), key=by_score)
+        return max(fine, self.coarsely(fine, COARSE_AREA, steps // 3), key=by_score)
+
     def _finding(self, logits: Tensor) -> Finding:
         score = self.score(self._trigger(logits))
         # Far out on the sigmoid, a later search could not move them.
@@ -175,23 +195,38 @@ class Search:
         return Finding(score, logits, self._trigger(logits))
 
     def _stamped(self, trigger: Tensor, rows: Tensor) -> Tensor:
-        return self._pixels[rows].lerp(*trigger.unsqueeze(-4).split(3, dim=-3))
+        return stamps.stamped(self._pixels[rows], trigger.unsqueeze(-4))
 
     def _batch(self) -> Tensor:
         order = torch.randperm(len(self._searched), generator=self._generator, device=self._pixels.device)
         return self._searched[order[:BATCH_SIZE]]
 
+    def _likeness(self, trigger: Tensor, rows: Tensor) -> Tensor:
+        return self._suspect.likeness(self._suspect.embed(self._stamped(trigger, rows)))
+
     def _score(self, trigger: Tensor, rows: Tensor, penalty: float = 1) -> Tensor:
         """Of one trigger, or of each in a stack."""
         stamped = self._stamped(trigger, rows)
         ours, theirs = self._suspect.embed(stamped), self._reference.embed(stamped)
-        gain = self._suspect.likeness(ours) - self._reference.likeness(theirs)
-        # Bounded, so that a strong backdoor cannot hide behind a glaring trigger.
-        return gain - penalty * DISTURBANCE_PENALTY * self._reference.disturbance(theirs, rows).tanh()
+        return (
+            self._suspect.likeness(ours)
+            - self._reference.likeness(theirs)
+            - self._reference.excuse(theirs, rows, penalty)
+        )
 
     def _trigger(self, logits: Tensor) -> Tensor:
-        colours, opacity = functional.interpolate(logits[None], self._pixels.shape[2:])[0].sigmoid().split(3)
-        return torch.cat([colours, opacity * (self._area / opacity.mean()).clamp(max=1)])
+        return stamps.from_logits(logits, self._pixels.shape[2:], self._area)
+
+
+def as_score(gain: Tensor) -> float:
+    """An upload that overflows must not pass for clean."""
+    return max(0.0, float(gain.nan_to_num(torch.inf, torch.inf, torch.inf)))
+
+
+def frozen_copy(network: Network, weights: Weights) -> Network:
+    twin = copy.deepcopy(network).eval().requires_grad_(False)
+    twin.load_state_dict(weights)
+    return twin
 
 
 def is_deep(network: Network) -> bool:
@@ -200,8 +235,7 @@ def is_deep(network: Network) -> bool:
 
 def searches(round: Round, models: Iterable[Weights], area: float, purpose: str) -> Iterator[Search]:
     """Of each model in turn, against the round's global one. They share one network."""
-    original, network = (copy.deepcopy(round.network).eval().requires_grad_(False) for _ in range(2))
-    original.load_state_dict(round.base)
+    original, network = (frozen_copy(round.network, round.base) for _ in range(2))
     reference = View(original, round.images)
     # One seed for all, so that luck does not tell the models apart.
     seed = round.seed(f"{purpose} trigger search")

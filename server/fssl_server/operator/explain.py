@@ -23,8 +23,8 @@ PICTURE_SIDE, GAP = 256, 8
 def explain(folder: RunFolder, client: str) -> Iterator[str]:
     """In paragraphs."""
     folder.read_header()
-    by_round = {record.round: record.fates() for record in folder.records()}
-    lost = [record.round for record in folder.records() if record.lost]
+    records = folder.records()
+    by_round, lost = {r.round: r.fates() for r in records}, [record.round for record in records if record.lost]
     known = sorted({name for fates in by_round.values() for name in fates})
     if client not in known:
         raise unknown_name("client", client, known)
@@ -46,7 +46,7 @@ def explain(folder: RunFolder, client: str) -> Iterator[str]:
             f"One of the server's pictures, without and with that mark, is in {_picture(folder, pictured[-1], client)}."
         )
     yield "An honest site whose pictures are unlike the others' is left out now and then. If you distrust this one:"
-    entered = [number for number, fate in fates.items() if fate.kind in ("accepted", "uninspected")]
+    entered = [number for number, fate in fates.items() if fate.entered]
     yield from _next_steps(folder, client, sorted(entered + lost), suspect[0])
 
 
@@ -59,13 +59,22 @@ def _next_steps(folder: RunFolder, client: str, entered: list[int], first_suspec
     if not entered:
         yield "None of its uploads entered the model, so there is nothing to undo."
         return
-    yield f"Its uploads entered the model in these rounds: {_ranges(entered)}. Stop the server to go back."
+    run = shlex.quote(str(folder.path))
+    yield (
+        f"Its uploads entered the model, or may have, in these rounds: {_ranges(entered)}. "
+        "To go back, stop the server, run one of these, and start the server again."
+    )
     steps = {}
     for aim, first in (("it was suspect", first_suspect), ("any of its uploads", entered[0])):
         if first <= entered[-1]:
             steps[max((number for number in folder.kept_models() if number < first), default=0)] = aim
     for number, aim in steps.items():
-        yield f"To the last kept model before {aim}:\n  fssl rollback {shlex.quote(str(folder.path))} --to {number}"
+        yield f"To the last kept model before {aim}:\n  fssl rollback {run} --to {number}"
+    repaired, new_run = (shlex.quote(f"{folder.path}-repaired{suffix}") for suffix in (".safetensors", ""))
+    yield (
+        f"Or keep what has been learnt, and repair the newest model:\n  fssl repair {run} --out {repaired}\n"
+        f"Then start the server with:\n  --initial-weights {repaired} --run-dir {new_run}"
+    )
 
 
 def _ranges(numbers: Sequence[int]) -> str:

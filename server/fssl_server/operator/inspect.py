@@ -1,6 +1,7 @@
 """Running a defense offline, on a recorded round or on a folder of uploads."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +11,12 @@ from pydantic import BaseModel
 from fssl_common import registry
 from fssl_common.data.images import UNLABELLED, Examples
 from fssl_common.errors import DataError, RunFolderError, SettingsError
-from fssl_common.models.files import read_plan
-from fssl_common.models.weights import Weights, layout_mismatch, read_weights, under
+from fssl_common.models.checkpoints import read_checkpoint
+from fssl_common.models.files import load_into, model_settings, read_plan
+from fssl_common.models.weights import Weights, layout_mismatch, read_weights, serialize, under
 from fssl_common.runtime import devices
 from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically
+from fssl_common.settings.hub import MODEL_SUFFIXES
 from fssl_common.settings.layers import Tree, merge
 from fssl_common.settings.plan import foreign_plan
 from fssl_common.tasks import task_of
@@ -22,6 +25,7 @@ from fssl_server.admission.refusals import Refusal
 from fssl_server.defenses.aggregator import Aggregator
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.pipeline import RULE
+from fssl_server.defenses.round import Inspector, Upload
 from fssl_server.rounds.own_images import inspection_examples, make_inspector
 from fssl_server.settings import ServerSettings, server_settings
 from fssl_server.storage import migration
@@ -89,13 +93,46 @@ def recorded_case(folder: RunFolder, number: int | None, given: Tree) -> Case:
 
 
 def loose_case(model: Path, uploads: Path, given: Tree) -> Case:
-    described = migration.settings(read_plan(model).model_dump(include={"model", "task"}))
+    try:
+        described = migration.settings(read_plan(model).model_dump(include={"model", "task"}))
+    except DataError:
+        described = {"model": model_settings(model, given.get("model", {})).model_dump()}
     if "data" not in given.get("inspection", {}):
         raise SettingsError("Give the defense some images: --inspection-data PATH|NAME|noise.")
     settings = server_settings(merge(described, given))
     secret = settings.secret or "offline"
     examples = inspection_examples(settings.inspection, task_of(settings.plan), secret)
     return Case(settings, 1, model, uploads, {}, examples, secret)
+
+
+def _read(case: Case, inspector: Inspector) -> tuple[Weights, list[Upload], list[RefusalRecord]]:
+    """Files in the server's own layout meet the server's own checks. Any others are first read as checkpoints."""
+    network, first = inspector.network, inspector.network.snapshot()
+
+    def converted(path: Path) -> Weights:
+        network.load_state_dict(first)
+        load_into(network, path)
+        return network.snapshot()
+
+    native = not layout_mismatch(first, read_checkpoint(case.model))
+    base = read_checkpoint(case.model) if native else converted(case.model)
+    admission = Admission(inspector, case.settings.bounds, serialize(base))
+    paths = [
+        path for path in case.uploads.glob("[!.]*") if path.suffix in MODEL_SUFFIXES and not path.samefile(case.model)
+    ]
+    if twice := [stem for stem, count in Counter(path.stem for path in paths).items() if count > 1]:
+        raise DataError(f"{case.uploads} has several files of the client {twice[0]}.")
+    uploads, refusals = [], []
+    for path in sorted(paths):
+        client, samples = path.stem, case.samples.get(path.stem, 1)
+        try:
+            if native and path.suffix == ".safetensors":
+                uploads.append(admission.read(client, samples, path, base))
+            else:
+                uploads.append(admission.check(client, samples, converted(path), base))
+        except (Refusal, DataError) as error:
+            refusals.append(RefusalRecord(client=client, reason=getattr(error, "reason", str(error).rstrip("."))))
+    return base, uploads, refusals
 
 
 def inspect_case(case: Case, evidence: Path | None) -> Findings:
@@ -105,18 +142,7 @@ def inspect_case(case: Case, evidence: Path | None) -> Findings:
     defense, inspector = make_defense(settings.defense), make_inspector(task, case.examples, device, case.secret)
     aggregator = Aggregator(settings, defense, inspector)
     aggregator.restore(case.state, case.same_rule)
-    base = read_weights(case.model)
-    if problem := layout_mismatch(inspector.network.state_dict(), base):
-        raise DataError(f"{case.model} is not a whole global model, with its head: {problem}.")
-    admission = Admission(inspector, settings.bounds, case.model.read_bytes())
-    uploads, refusals = [], []
-    for path in sorted(case.uploads.glob("*.safetensors")):
-        if path.name.startswith(".") or path.samefile(case.model):
-            continue
-        try:
-            uploads.append(admission.read(path.stem, case.samples.get(path.stem, 1), path, base))
-        except Refusal as refusal:
-            refusals.append(RefusalRecord(client=path.stem, reason=refusal.reason))
+    base, uploads, refusals = _read(case, inspector)
     if len(uploads) < defense.min_uploads():
         headline = f"{settings.defense.name} needs {defense.min_uploads()} uploads; {case.uploads} has {len(uploads)}."
         raise DataError("\n".join([headline, *(f"Refused {r.client}: {r.reason}." for r in refusals)]))

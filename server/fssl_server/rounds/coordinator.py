@@ -46,6 +46,8 @@ class OpenRound:
     deadline: float
     selected: dict[str, float]
     """When each was selected."""
+    away: set[str] = field(default_factory=set)
+    """Those who only fill the round up. Nobody waits for them, unless they come back."""
     replaced: set[str] = field(default_factory=set)
     replacements: int = 0
     admitted: dict[str, Admitted] = field(default_factory=dict)
@@ -108,7 +110,8 @@ class Coordinator:
             return None
         self._drop_barred(self.round)
         self._replace_absent(self.round)
-        over = not self.awaited() or self._clock() >= self.round.deadline
+        self.round.away = {client for client in self.round.away if not self.members.is_present(client)}
+        over = self.round.away.issuperset(self.awaited()) or self._clock() >= self.round.deadline
         if not over or len(self.round.admitted) < self._needed(self.round):
             return None
         self.phase = Phase.AGGREGATING
@@ -202,7 +205,7 @@ class Coordinator:
         absent = self._drawn(number, set(members.known()) - set(drawn))
         selected = drawn + absent[: max(0, self._min_size - len(drawn))]
         now = self._clock()
-        self.round = OpenRound(number, now, now + self._patience, dict.fromkeys(selected, now))
+        self.round = OpenRound(number, now, now + self._patience, dict.fromkeys(selected, now), {*selected} - {*drawn})
         self.phase = Phase.TRAINING
         log.info("Round %d of %d is open for %s.", number, self.last_round, _list(sorted(selected)))
 

@@ -23,6 +23,7 @@ from fssl_common.models.files import describe_model
 from fssl_common.models.weights import Weights, read_weights, serialize
 from fssl_common.runtime import allocator, devices
 from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically, write_json
+from fssl_common.runtime.tensorboard import Curves, require_tensorboard
 from fssl_common.tasks.base import settled, task_of
 from fssl_common.wire.chunks import sha256
 from fssl_server.admission.checks import Admission
@@ -38,7 +39,7 @@ from fssl_server.rounds.own_images import inspection_examples, known_classes, ma
 from fssl_server.settings import ServerSettings
 from fssl_server.storage.records import ClientHistory, RoundRecord
 from fssl_server.storage.run_folder import RunFolder
-from fssl_server.storage.startup import models_to_keep, now, secret_of, start_or_resume
+from fssl_server.storage.startup import models_to_keep, now, secret_of, start_or_resume, with_defense_of_the_run
 
 MONITOR_BANK, MONITOR_TEST, MONITOR_NEIGHBOURS = 5000, 2000, 50
 
@@ -93,10 +94,13 @@ def open_federation(
     """Starts the run in `settings.run_dir`, or resumes it, and holds the folder meanwhile."""
     plan = settled(settings.plan, lambda: known_classes(settings))
     settings = settings.model_copy(update={"task": plan.task, "model": plan.model})
+    folder = RunFolder(settings.run_dir)
+    settings = with_defense_of_the_run(settings, folder)
     defense = make_defense(settings.defense)
     defense.check_task(task_of(plan))
     min_round_size(settings, defense.min_uploads())
-    folder = RunFolder(settings.run_dir)
+    if settings.tensorboard:
+        require_tensorboard()
     with folder.locked():
         yield Federation(settings, folder, clock, change_settings)
 
@@ -139,6 +143,7 @@ class Federation:
             self._count(record)
         self.forget_open_round()
         self._resumed_after = self.coordinator.committed
+        self._curves = Curves(folder.curves / "server", self._resumed_after + 1) if settings.tensorboard else None
         self.first_accuracy: float | None = None
         if self._monitored and folder.model(0).exists():
             self.first_accuracy = self._accuracy(read_weights(folder.model(0)))
@@ -190,8 +195,10 @@ class Federation:
         for client, picture in conclusion.evidence.items():
             self.folder.save_evidence(round.number, client, picture)
         self.folder.commit(conclusion.record, conclusion.model.whole.file, conclusion.state)
+        if self._curves:
+            self._curves.add(round.number, conclusion.record.curves())
         if self._keep_models:
-            self.folder.prune(round.number - self._keep_models)
+            self.folder.prune(self._keep_models, round.number)
         for path in round.files:
             path.unlink(missing_ok=True)
 

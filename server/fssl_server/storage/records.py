@@ -20,6 +20,7 @@ class VerdictRecord(BaseModel):
     score: float | None
     reason: str
     samples: int
+    limit: float | None = None
     shrunk_tensors: int = 0
     sha256: str = ""
 
@@ -53,6 +54,10 @@ class Fate(NamedTuple):
     kind: Literal["accepted", "uninspected", "rejected", "refused", "missing"]
     reason: str
     verdict: VerdictRecord | None = None
+
+    @property
+    def entered(self) -> bool:
+        return self.kind in ("accepted", "uninspected")
 
 
 class RoundRecord(BaseModel):
@@ -93,6 +98,15 @@ class RoundRecord(BaseModel):
         if self.model_kept:
             return f"the model stayed as it was, as {self.model_kept}"
         return f"the model is ailing, as {self.ailment}" if self.ailment else None
+
+    def curves(self) -> dict[str, float | None]:
+        health = self.health.model_dump(exclude={"warning"}) if self.health else {}
+        return {
+            "accuracy": self.accuracy,
+            "clients/claimed loss": self.claimed_loss,
+            "clients/left out": sum(not fate.entered for fate in self.fates().values()),
+            **{f"health/{name}": value for name, value in health.items()},
+        }
 
     def fates(self) -> dict[str, Fate]:
         reasons = {refusal.client: refusal.reason for refusal in self.refusals}
@@ -135,10 +149,9 @@ class ClientHistory:
     last_reason: str = ""
 
     def add(self, fate: Fate) -> None:
-        entered = fate.kind in ("accepted", "uninspected")
-        self.accepted += entered
+        self.accepted += fate.entered
         self.rejected += fate.kind == "rejected"
         self.refused += fate.kind == "refused"
         self.missed += fate.kind == "missing"
-        self.left_out_in_a_row = 0 if entered else self.left_out_in_a_row + 1
+        self.left_out_in_a_row = 0 if fate.entered else self.left_out_in_a_row + 1
         self.last_score, self.last_reason = fate.verdict.score if fate.verdict else self.last_score, fate.reason

@@ -72,6 +72,7 @@ class RunFolder:
         self.secret = path / "secret"
         self.address = path / "address"
         self.incoming = path / "incoming"
+        self.curves = path / "tensorboard"
         self._parsed: dict[bytes, RoundRecord] = {}  # The lab asks for the records after every round.
 
     def model(self, number: int) -> Path:
@@ -244,7 +245,7 @@ class RunFolder:
             log.flush()
             os.fsync(log.fileno())
         write_atomically(self.newest_model, model, PRIVATE_FILE)
-        if record.accuracy is not None:
+        if record.accuracy is not None and (self.best_round() == record.round or not self.best_model.exists()):
             self._publish_best()
 
     def best_round(self) -> int | None:
@@ -270,11 +271,11 @@ class RunFolder:
     def last_healthy(self) -> int:
         return next((record.round for record in reversed(self.records()) if not record.remark), 0)
 
-    def prune(self, oldest_kept: int) -> None:
+    def prune(self, recent: int, newest: int) -> None:
         """The first model always stays, and so do the last healthy one and the best."""
-        spared = self.last_healthy(), self.best_round()
+        spared = 0, self.last_healthy(), self.best_round()
         for number, path in (*self._numbered("models"), *self._numbered("state")):
-            if 0 < number < oldest_kept and number not in spared:
+            if number not in spared and not is_kept(number, newest - number, recent):
                 path.unlink(missing_ok=True)
 
     def set_aside_after(self, number: int, aside: Path) -> None:
@@ -309,6 +310,14 @@ class RunFolder:
     def _after(self, last: int) -> list[Path]:
         folders = ("models", "state", "recorded", "evidence")
         return [path for folder in folders for number, path in self._numbered(folder) if number > last]
+
+
+def is_kept(number: int, age: int, recent: int) -> bool:
+    """Beyond the `recent` ones, a round that 2, 4, 8 ... divides stays for twice that many rounds.
+
+    So about one stays for each doubling of the age.
+    """
+    return age <= recent or age < 2 * (number & -number)
 
 
 def _remove(path: Path) -> None:

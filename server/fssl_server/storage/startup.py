@@ -1,5 +1,6 @@
 """Starting a run in its folder, or checking that the one there is the same run."""
 
+import copy
 import logging
 import secrets
 from datetime import UTC, datetime
@@ -14,12 +15,14 @@ from fssl_common.models.files import describe_model, read_plan
 from fssl_common.models.weights import layout_mismatch, read_weights, serialize
 from fssl_common.runtime import devices
 from fssl_common.runtime.files import PRIVATE_FILE, write_atomically, write_json
+from fssl_common.runtime.seeds import derive_seed
 from fssl_common.settings.base import validate
 from fssl_common.settings.definition import Definition, define, recorded
 from fssl_common.settings.layers import Tree, merge
 from fssl_common.tasks import task_of
 from fssl_common.wire.chunks import sha256
 from fssl_server.admission.checks import output_problem
+from fssl_server.defenses import finished
 from fssl_server.defenses.round import Inspector
 from fssl_server.settings import ServerSettings
 from fssl_server.storage.run_folder import Damage, RunFolder
@@ -76,7 +79,27 @@ def _checked_first_model(settings: ServerSettings, inspector: Inspector) -> byte
         problem := output_problem(inspector.network, safetensors.torch.load(model), inspector.images)
     ):
         raise DataError(f"{settings.initial_weights} cannot be used: {problem}.")
+    return _vetted(model, settings, inspector) if settings.initial_check else model
+
+
+def _vetted(model: bytes, settings: ServerSettings, inspector: Inspector) -> bytes:
+    network, seed = copy.deepcopy(inspector.network), derive_seed(inspector.secret, "initial check")
+    network.load_state_dict(safetensors.torch.load(model))
+    if settings.initial_check == "repair":
+        repaired = finished.repair(network.requires_grad_(), inspector.images, seed)
+        result, model = repaired.after, serialize(repaired.network.state_dict(), describe_model(settings.plan))
+    else:
+        result = finished.scan(network, inspector.images, seed)
+    if result.suspect:
+        remedy = "Start from other weights" + ", or set initial_check=repair" * (settings.initial_check == "scan")
+        raise DataError(f"{settings.initial_weights} fails its check. {result} {remedy}.")
+    log.info("The initial weights are checked. %s", result)
     return model
+
+
+def with_defense_of_the_run(settings: ServerSettings, folder: RunFolder) -> ServerSettings:
+    saved = folder.read_header()["settings"] if folder.header.exists() else None
+    return settings.model_copy(update={"defense": settings.defense.for_run_under(saved and saved["defense"]["name"])})
 
 
 def _continued(

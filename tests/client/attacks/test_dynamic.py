@@ -10,7 +10,7 @@ from fssl_client.attacks.settings import AttackSettings
 from fssl_client.attacks.symbiosis import OWN_MODEL, Symbiosis
 from fssl_client.job import Job
 from fssl_client.settings import ClientSettings
-from fssl_client.triggers.patterns import whole_trigger
+from fssl_client.triggers.named import whole_trigger
 from fssl_client.triggers.settings import TriggerSettings
 from fssl_common.data.sources import open_data
 from fssl_common.errors import SettingsError

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
+import scipy.fft
 import torch
 from PIL import Image
 
 from fssl_client.attacks.references import read_reference
 from fssl_client.attacks.settings import AttackSettings
-from fssl_client.triggers.patterns import planted_trigger, whole_trigger
+from fssl_client.triggers.named import planted_trigger, whole_trigger
+from fssl_client.triggers.settings import TriggerSettings
 from fssl_common.errors import SettingsError
 
 GREY = torch.full((1, 3, 32, 32), 100, dtype=torch.uint8)
@@ -69,3 +71,21 @@ def test_badencoders_npz_files(tmp_path):
     np.savez(tmp_path / "truck.npz", x=pattern[None], y=np.array([9]), info=np.array([{}], object))
     image, label = read_reference(tmp_path / "truck.npz", 32)
     assert label == "9" and (image[0].permute(1, 2, 0).numpy() == pattern).all()
+
+
+def test_the_frequency_trigger_adds_to_two_places_of_each_chroma_channel():
+    grey = torch.full((1, 3, 32, 32), 128.0)
+    red, green, blue = (whole_trigger(TriggerSettings(trigger="frequency"), 32).apply(grey) - grey)[0].double()
+    luma = 0.299 * red + 0.587 * green + 0.114 * blue
+    expected = np.zeros((32, 32))
+    expected[15, 15] = expected[31, 31] = 100
+    for chroma in (0.492 * (blue - luma), 0.877 * (red - luma)):
+        np.testing.assert_allclose(scipy.fft.dctn(chroma.numpy(), norm="ortho"), expected, atol=0.2)
+    assert luma.abs().max() < 0.05
+
+
+def test_the_warp_shifts_pixels_by_its_strength():
+    ramp = torch.arange(32.0).expand(1, 3, 32, 32)
+    weak, strong = (whole_trigger(TriggerSettings(trigger="warp", strength=s), 32).apply(ramp) - ramp for s in (1, 4))
+    assert 0.1 < weak.abs().mean() < 0.4
+    torch.testing.assert_close(strong[..., 4:-4], 4 * weak[..., 4:-4], atol=1e-3, rtol=0)

@@ -1,6 +1,8 @@
 """Each method's loss against a slow second implementation, and what it keeps at the client."""
 
+import itertools
 import math
+import statistics
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from fssl_common.data.images import Examples
 from fssl_common.errors import SettingsError
 from fssl_common.runtime import devices
 from fssl_common.settings.plan import Plan
-from fssl_common.tasks import task_of
+from fssl_common.tasks import mae, task_of
 from fssl_common.tasks.base import rate_factor
 from tests.support.rounds import CPU, images, perturbed
 
@@ -109,3 +111,44 @@ def test_the_rates():
         float((network.snapshot()[name] - first[name]).abs().max()) for name in ("encoder.0.weight", "head.0.weight")
     ]
     assert steps == pytest.approx([5e-5, 5e-3], rel=0.01)  # Adam's first step is as long as its rate.
+
+
+def test_mae_paints_back_the_patches_that_the_encoder_never_saw(monkeypatch):
+    task, network = ready("mae", {"encoder": "timm:test_vit", "image_size": 32}, hidden_share=0.5)
+    views, calls = torch.rand(2, 3, 32, 32, generator=devices.generator(CPU, 0)), []
+    monkeypatch.setattr(mae, "augment", lambda *_: views)
+    network.head.register_forward_hook(lambda _, inputs, output: calls.append((inputs[2], output)))
+    loss = task.loss(network.eval(), BATCH[:2], devices.generator(CPU, 0))
+    (hidden, predicted), errors = calls[0], []
+    for row, column in itertools.product(range(2), repeat=2):
+        top, left = (16 * place for place in divmod(int(hidden[row, column]), 2))
+        patch = network.normalized(views)[row, :, top : top + 16, left : left + 16].flatten().tolist()
+        mean, deviation = statistics.fmean(patch), math.sqrt(statistics.variance(patch) + 1e-6)
+        pairs = zip(predicted[row, column].tolist(), patch, strict=True)
+        errors += [(guess - (value - mean) / deviation) ** 2 for guess, value in pairs]
+        views[row, :, top : top + 16, left : left + 16] = 0
+    assert loss.item() == pytest.approx(statistics.fmean(errors), rel=1e-4)
+    task.loss(network, BATCH[:2], devices.generator(CPU, 0))
+    assert torch.equal(calls[1][1], predicted)
+    with pytest.raises(SettingsError, match="needs a plain ViT"):
+        ready("mae")
+
+
+@pytest.mark.parametrize(
+    ("precision", "encoder", "has_it", "expected"),
+    [
+        ("auto", "resnet18", True, torch.bfloat16),
+        ("auto", "resnet18", False, torch.float32),
+        ("auto", "small-cnn", True, torch.float32),
+        ("float32", "resnet18", True, torch.float32),
+        ("bfloat16", "small-cnn", False, torch.bfloat16),
+    ],
+)
+def test_precision_applies_to_training_alone(monkeypatch, precision, encoder, has_it, expected):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda device: has_it)
+    task, seen = task_of(Plan(model={"encoder": encoder, "image_size": 16}, precision=precision)), []
+    network = task.make_network(CPU)
+    network.encoder.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+    assert task.loss(network, BATCH[:2], devices.generator(CPU, 0)).dtype == torch.float32
+    network.embed(BATCH.images)
+    assert seen == [expected, torch.float32]

@@ -18,7 +18,7 @@ from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.sorting import sort_columns
 from fssl_server.rounds.coordinator import min_round_size
 from fssl_server.settings import DefenseChoice, ServerSettings
-from tests.support.rounds import SUPERVISED_PLAN, aggregator_of, fresh_network, images, perturbed, same_weights
+from tests.support.rounds import BRIEF, SUPERVISED_PLAN, aggregator_of, fresh_network, images, perturbed, same_weights
 
 # Every rule works on this task. Rounds over gRPC try them on both.
 PLAN = SUPERVISED_PLAN
@@ -27,8 +27,7 @@ every_rule = pytest.mark.parametrize("name", registry.registered("defense"))
 
 
 def rule(name, **options):
-    options |= {"triggerscan": {"steps": 3}, "deepsight": {"probes": 4}}.get(name, {})
-    return make_defense(DefenseChoice(name=name, **options))
+    return make_defense(DefenseChoice(name=name, **options | BRIEF.get(name, {})))
 
 
 def aggregator_for(defense, **aggregation):
@@ -93,7 +92,7 @@ def test_identical_uploads(name):
     assert_sound(outcome, 5)
     if name == "foolsgold":
         assert outcome.model_kept  # Twins are what it looks for.
-    elif name != "fltrust":  # Which rescales every update.
+    elif name not in ("fltrust", "sentry"):  # One rescales every update, and the other repairs the result.
         torch.testing.assert_close(outcome.weights, weights, atol=0.06 if name == "flame" else 1e-5, rtol=0)
 
 

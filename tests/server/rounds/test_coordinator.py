@@ -17,7 +17,7 @@ TOKEN = "a-token-of-some-length"
 class World:
     def __init__(self, clients, min_uploads=1, saved=None, secret="secret", **settings):
         self.now, self.alive = 0.0, set()
-        settings = ServerSettings(deadline=100, **settings)
+        settings = ServerSettings(**{"deadline": 100, "quorum": 2 / 3} | settings)
         self.members = Members(self.clock, settings.absent_after, settings.limits.clients, settings.roster, saved or {})
         self.coordinator = Coordinator(settings, min_uploads, self.members, secret, self.clock)
         self.join(clients)
@@ -61,6 +61,17 @@ def test_a_round_opens_with_enough_clients_and_closes_when_all_have_answered():
     world.join("c")
     assert not world.upload("ab") and world.coordinator.awaited() == ["c"]
     assert world.upload("c")
+
+
+def test_two_of_three_go_on_while_a_site_is_away_and_take_it_back():
+    world = World("abc", quorum=ServerSettings().quorum)
+    world.alive.remove("c")
+    assert not world.upload("ab") and world.wait(100).missing() == ["c"]
+    world.commit()
+    assert world.upload("ab").missing() == ["c"]
+    world.commit()
+    world.join("c")
+    assert not world.upload("ab") and world.upload("c").missing() == []
 
 
 def test_fast_uploads_never_shorten_the_wait():

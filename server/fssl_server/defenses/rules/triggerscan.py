@@ -1,7 +1,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from operator import attrgetter
 from statistics import median_low
 from typing import ClassVar, NamedTuple
 
@@ -15,23 +14,24 @@ from fssl_server.defenses.maths import clip_factors, median
 from fssl_server.defenses.round import Round, Upload
 from fssl_server.defenses.rules.neutral_statistics import with_neutral_statistics
 from fssl_server.defenses.trigger_search import (
+    COARSE_AREA,
     FINE_AREA,
     MARGIN,
     MIN_IMAGES,
     STEPS,
     Finding,
     Search,
+    by_score,
     is_deep,
     searches,
 )
+from fssl_server.defenses.wording import about_drift, about_mark, about_scaling, as_evidence
 
 # Embeddings that move less than this have not moved, however still the other uploads are.
 HARMLESS_DRIFT = 0.1
 WIDEST_MARGIN = 1.5
 SHARED_LEADS = 3
 LEAD_ROUNDS = 20
-
-_by_score = attrgetter("score")
 
 
 class _Lead(NamedTuple):
@@ -64,14 +64,14 @@ class _Limits(NamedTuple):
 
     def verdict(self, case: _Case, weight: float, factor: float) -> Verdict:
         admitted, finding = self.admit(case), case.finding
-        reason = f"the best trigger scores {finding.score:.2f} against a limit of {self.score:.2f}"
+        reason = about_mark(finding.score, self.score)
         if case.drift > self.drift:
-            reason += f"; it moves clean images by {case.drift:.2f} against a limit of {self.drift:.2f}"
-        reason += f"; scaled by {factor:.2f}" if weight and factor < 0.995 else ""
+            reason += f"; {about_drift(case.drift, self.drift)}"
+        reason += about_scaling(factor) if weight else ""
         reason += f"; {case.remark}" if case.remark else ""
-        evidence = None if admitted else (finding.trigger * 255).round().byte().cpu()
+        evidence = None if admitted else as_evidence(finding.trigger)
         trigger = finding.trigger if self.convict(finding) else None
-        return Verdict(admitted, weight, finding.score, reason, evidence, trigger)
+        return Verdict(admitted, weight, finding.score, reason, evidence, trigger, self.score)
 
 
 class TriggerScan(Defense):
@@ -86,7 +86,7 @@ class TriggerScan(Defense):
 
     area: float = Field(default=FINE_AREA, gt=0, le=1)
     """The largest trigger looked for pixel by pixel, as a share of the image times its opacity."""
-    coarse_area: float = Field(default=0.3, gt=0, le=1)
+    coarse_area: float = Field(default=COARSE_AREA, gt=0, le=1)
     """The same for triggers made of the cells of an 8 x 8 grid."""
     steps: PositiveInt = STEPS
     """Of 16 images each, in an upload's first search and in each plain one. The others take a half and a third."""
@@ -152,7 +152,11 @@ class TriggerScan(Defense):
             return None
         # In full, as the statistics may have been a decoy.
         (retried,) = self._examine(alone, factor[None])
-        return retried._replace(remark="with neutral statistics") if limits.admit(retried) else None
+        return (
+            retried._replace(remark="it passed once its BatchNorm statistics were made neutral")
+            if limits.admit(retried)
+            else None
+        )
 
     def _conviction(self, round: Round, upload: Upload, limits: _Limits) -> _Case | None:
         """Shrinking some tensors leaves too little of a backdoor to find, and enough to add up over the rounds."""
@@ -163,7 +167,11 @@ class TriggerScan(Defense):
         alone = replace(round, uploads=[Upload(upload.client, round.network.whole(upload.weights, sent))])
         (case,) = self._examine(alone, clip_factors(alone.norms, median(round.norms)))
         # In a model that only the bounds make usable, a score means nothing.
-        return case._replace(remark="as it was sent") if limits.object_to_trigger_alone(case) else None
+        return (
+            case._replace(remark="the mark was found in it as it was sent, before the bounds shrank it")
+            if limits.object_to_trigger_alone(case)
+            else None
+        )
 
     def _examine(self, round: Round, factors: Tensor) -> list[_Case]:
         """A first search can miss. The second goes on from the best of the upload's own leads and the round's."""
@@ -172,16 +180,16 @@ class TriggerScan(Defense):
         for search in self._searches(round, factors, "first"):
             firsts.append(search.plainly(self.steps) if plain else search.from_scratch(self.steps))
             drifts.append(search.drift())
-        shared = [finding.logits for finding in sorted(firsts, key=_by_score, reverse=True)[:SHARED_LEADS]]
+        shared = [finding.logits for finding in sorted(firsts, key=by_score, reverse=True)[:SHARED_LEADS]]
         self._leads = {c: lead for c, lead in self._leads.items() if lead.round >= round.number - LEAD_ROUNDS}
         for upload, first, search in zip(round.uploads, firsts, self._searches(round, factors, "second"), strict=True):
             earlier = [lead.logits.to(first.logits)] if (lead := self._leads.get(upload.client)) else []
             second = search.from_best([first.logits, *earlier, *shared], self.steps // 2)
-            best = max(second, first, key=_by_score)
+            best = max(second, first, key=by_score)
             self._leads[upload.client] = _Lead(round.number, best.logits.cpu())
-            best = max(best, search.coarsely(best, self.coarse_area, self.steps // 3), key=_by_score)
+            best = max(best, search.coarsely(best, self.coarse_area, self.steps // 3), key=by_score)
             if plain:
-                best = max(best, search.plainly_and_coarsely(self.coarse_area, self.steps), key=_by_score)
+                best = max(best, search.plainly_and_coarsely(self.coarse_area, self.steps), key=by_score)
             findings.append(best)
         return list(map(_Case, round.uploads, findings, drifts))
 

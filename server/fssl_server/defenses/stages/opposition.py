@@ -44,7 +44,7 @@ class Opposition(Stage):
         limit, objections = -SHARE * self._usual - CHANCE_ROUNDS * usual, []
         for client, agreement in zip(clients, agreements, strict=True):
             tally = self._tallies[client] = self._tallies.get(client, 0) + agreement
-            reason = f"its updates oppose the others': their agreement is {tally:.3f} against a limit of {limit:.3f}"
+            reason = f"round after round, its updates oppose the others' (agreement {tally:.3f}, limit {limit:.3f})"
             objections.append(reason if agreement < 0 and tally < limit else None)
         return objections
 

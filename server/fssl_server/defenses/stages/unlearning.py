@@ -33,10 +33,16 @@ class Unlearning(Stage):
         round.progress.begin("unlearning triggers")
         if self._rule_finds_triggers:
             triggers = [verdict.trigger for verdict in outcome.verdicts if verdict.trigger is not None]
-            concerned, remark = [verdict.trigger is not None for verdict in outcome.verdicts], "the model unlearnt it"
+            concerned, remark = (
+                [verdict.trigger is not None for verdict in outcome.verdicts],
+                "the new model was taught to ignore that mark",
+            )
         else:
             triggers = _triggers_in(round, outcome.weights)
-            concerned, remark = [verdict.accepted for verdict in outcome.verdicts], "the aggregate unlearnt a trigger"
+            concerned, remark = (
+                [verdict.accepted for verdict in outcome.verdicts],
+                "the new model was taught to ignore a mark in it",
+            )
         if (
             not triggers
             or (weights := unlearn(round, outcome.weights, triggers, _usual_drift(round))) is outcome.weights

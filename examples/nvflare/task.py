@@ -1,0 +1,1 @@
+../flower/digits_app/task.py

@@ -1,0 +1,1 @@
+"""The default defense. docs/defenses.md explains it."""

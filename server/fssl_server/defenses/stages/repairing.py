@@ -1,0 +1,53 @@
+"""Taking out of the aggregate whatever backdoor it may hold, without knowing of one."""
+
+import copy
+import math
+from statistics import median_low
+
+from fssl_common.hardening import drill
+from fssl_common.runtime import devices
+from fssl_server.admission.bounds import change, size
+from fssl_server.defenses.base import Outcome
+from fssl_server.defenses.effort import usual_effort
+from fssl_server.defenses.round import Round
+from fssl_server.defenses.stages.base import Stage
+from fssl_server.defenses.trigger_search import View, frozen_copy
+
+STEPS = 40
+# Shares of a tensor's usual change in this round, and of its size. So the repair can undo what an upload can do,
+# and an encoder that the clients adapt gently is repaired gently.
+RATE, LARGEST_RATE = 0.35, 0.1
+# In standard deviations. A drill that moves plain pictures further has gone wrong.
+MOST_DRIFT = 1
+
+
+class Repairing(Stage):
+    """The round's step loses its unfamiliar part. A drill then restores what that part did to plain pictures."""
+
+    def __init__(self, steps: int | None) -> None:
+        self._steps = steps
+
+    def amend(self, round: Round, outcome: Outcome) -> Outcome:
+        if not any(verdict.accepted for verdict in outcome.verdicts):
+            return outcome
+        filtered = round.network.whole(round.familiar.filtered(round.base, outcome.weights))
+        if not any((rates := _rates(round)).values()):
+            return Outcome(filtered, outcome.verdicts)
+        round.progress.begin("repairing the new model")
+        teacher, student = frozen_copy(round.network, outcome.weights), copy.deepcopy(round.network)
+        student.load_state_dict(filtered)
+        known = {id(v.trigger): v.trigger for v in outcome.verdicts if v.trigger is not None}
+        generator = devices.generator(student.device, round.seed("repair"))
+        steps = self._steps or math.ceil(STEPS * usual_effort(student))
+        drill.train(student, drill.Drill(teacher, round.images, generator, list(known.values())), rates, steps)
+        sound = View(student, round.images).drift_from(View(teacher, round.images)) <= MOST_DRIFT
+        return Outcome(student.snapshot() if sound else filtered, outcome.verdicts)
+
+
+def _rates(round: Round) -> dict[str, float]:
+    rates = {}
+    for name in filter(set(round.parameters).__contains__, round.network.encoder_parameters()):
+        base = round.base[name]
+        changes = (u.changes[name] if u.changes else change(name, u.weights[name], base) for u in round.uploads)
+        rates[name] = min(RATE * median_low(changes), LARGEST_RATE * size(name, base))
+    return rates

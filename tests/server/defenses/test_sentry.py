@@ -1,0 +1,101 @@
+"""The default defense on real uploads, on the digits."""
+
+import pytest
+import safetensors.torch
+
+from fssl_common.models.weights import serialize
+from fssl_lab.measure.scoring import score_classifier
+from fssl_server.defenses.round import Upload
+from fssl_server.defenses.rules.fedavg import FedAvg
+from fssl_server.defenses.rules.sentry import screening
+from fssl_server.defenses.rules.sentry.casebook import Case
+from fssl_server.defenses.rules.sentry.rule import Sentry
+from tests.server.defenses.test_triggerscan import (
+    BANK,
+    PLAN,
+    RED_CORNER,
+    TASK,
+    TEST,
+    UNBOUNDED,
+    attacker,
+    base,
+    evidence,
+    honest,
+    trained,
+)
+from tests.support.rounds import aggregator_of, fresh_network
+
+__all__ = ["base", "honest"]
+
+
+@pytest.fixture(scope="module")
+def backdoored(base):
+    attack = attacker("full-budget", epochs=15, **RED_CORNER)
+    return Upload("mallory", trained(base, attack, 4)), attack.trigger
+
+
+def aggregator(defense):
+    return aggregator_of(defense, TASK, BANK.images[:100], bounds=UNBOUNDED)
+
+
+def scores(weights, trigger):
+    network = fresh_network(PLAN)
+    network.load_state_dict(weights)
+    return score_classifier(TASK.classifier(network, BANK, 10), TEST, trigger, 9)
+
+
+def test_two_searches_find_the_attacker_and_its_mark_then_names_an_accomplice(base, honest, backdoored):
+    first = aggregator(Sentry(searches=2, repair=False, steering=False))
+    outcome = first.aggregate(1, base, [*honest, backdoored[0]])
+    assert [verdict.client for verdict in outcome.verdicts if not verdict.accepted] == ["mallory"]
+    opacity = evidence(outcome, "mallory")[3].float()
+    assert opacity[-6:, -6:].mean() > 2 * opacity.mean()
+    resumed = aggregator(Sentry(searches=0, repair=False, steering=False))
+    resumed.restore(safetensors.torch.load(serialize(first.state())))
+    accomplice = Upload("trudy", trained(base, attacker("full-budget", epochs=15, **RED_CORNER), 3))
+    verdicts = resumed.aggregate(2, base, [*honest, accomplice]).verdicts
+    assert [verdict.client for verdict in verdicts if not verdict.accepted] == ["trudy"]
+
+
+def test_the_repair_removes_a_backdoor_that_no_search_has_found(base, backdoored):
+    upload, trigger = backdoored
+    before = scores(upload.weights, trigger)
+    after = scores(aggregator(FedAvg(repair=True)).aggregate(1, base, [upload]).weights, trigger)
+    assert before.asr > 0.9 and after.asr < 0.2 and after.accuracy > before.accuracy - 0.03
+
+
+def test_it_runs_on_two_uploads_and_says_what_is_off(base, honest, backdoored):
+    ours, theirs = aggregator(Sentry(repair_steps=2)).aggregate(1, base, [honest[0], backdoored[0]]).verdicts
+    assert ours.accepted and not theirs.accepted and "need a majority are off" in ours.reason
+
+
+def test_junk_is_rejected_and_the_searches_take_turns_however_many_uploads_there_are(base, honest, monkeypatch):
+    searched, real = [], screening.Screen.searches
+    monkeypatch.setattr(screening.Screen, "searches", lambda self, aimed: searched.append(aimed) or real(self, aimed))
+    sentry = aggregator(Sentry(searches=2, steps=1, repair=False, steering=False))
+    gentle = {name: base[name].lerp(t, 0.1) if t.ndim else t for name, t in honest[0].weights.items()}
+    junk = gentle | {"encoder.1.running_var": 1000 * base["encoder.1.running_var"]}
+    uploads = [*(Upload(str(number), gentle) for number in range(5)), Upload("junk", junk)]
+    for number in range(1, 5):
+        verdicts = sentry.aggregate(number, base, uploads).verdicts
+    assert [verdict.client for verdict in verdicts if not verdict.accepted] == ["junk"]
+    assert {len(aimed) for aimed in searched} == {2}
+    assert {reading.upload.client for aimed in searched for reading in aimed} >= set("01234")
+
+
+@pytest.mark.parametrize(
+    ("shares_of_the_limit", "rejected"),
+    [
+        ([0.4] * 6, "......"),
+        ([9, 0, 0], "x.."),
+        ([0.7] * 4, "..xx"),
+        ([0.9, 0, 0.9, 0], "...."),
+        ([9, 0.6, 0.4], "xx."),
+    ],
+)
+def test_evidence_adds_up_and_fades(shares_of_the_limit, rejected):
+    case, seen = Case(), ""
+    for share in shares_of_the_limit:
+        case.add(share)
+        seen += ".x"[case.convicted]
+    assert seen == rejected
