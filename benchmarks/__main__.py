@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import parts, rounds, rules, starts, streaming, training
+from benchmarks import default_defense, parts, rounds, rules, starts, streaming, training
 from benchmarks.measuring import Setup
 from fssl_common.runtime import devices
 from fssl_common.runtime.limits import usable_cores
@@ -16,6 +16,7 @@ GROUPS = {
     "round": rounds.against_flower,
     "scale": rounds.with_more_uploads,
     "rules": rules.against_flower,
+    "defense": default_defense.default_defense,
     "inspection": rules.inspection,
     "epoch": training.epoch,
     "step": training.step,

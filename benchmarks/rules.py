@@ -8,7 +8,7 @@ import time
 import numpy as np
 import torch
 
-from benchmarks.measuring import FLOWER_SIDE, Row, in_turns, processes, seconds
+from benchmarks.measuring import FLOWER_SIDE, Row, in_turns, processes
 from fssl_common.models.weights import read_weights, serialize
 from fssl_common.settings.plan import ModelSettings, Plan
 from fssl_common.tasks import task_of
@@ -74,5 +74,3 @@ def inspection(setup):
 
     ours, limit = in_turns(setup.repeats, lambda: case.aggregate("eminspector"), bare)
     yield Row("eminspector", ours, "ten bare forward passes", limit, at_most=1.15)
-    case.uploads = case.uploads[:1]
-    yield Row("triggerscan on one upload", seconds(lambda: case.aggregate("triggerscan")), "one pass", limit / UPLOADS)

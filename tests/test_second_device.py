@@ -11,15 +11,14 @@ from fssl_client.participant import Participant
 from fssl_client.settings import ClientSettings
 from fssl_common import registry
 from fssl_common.models.weights import serialize
-from fssl_common.settings.plan import DataDeclaration, TaskChoice
+from fssl_common.settings.plan import DataDeclaration, ModelSettings, TaskChoice
 from fssl_common.tasks import task_of
 from fssl_lab.experiment.settings import load_experiment
+from fssl_lab.measure import device_check
 from fssl_lab.measure.device_check import DeviceCheck
 from fssl_server.defenses.base import make_defense
 from fssl_server.defenses.round import Upload
-from fssl_server.defenses.rules.fedavg import FedAvg
 from fssl_server.defenses.rules.krum import Krum
-from fssl_server.defenses.rules.triggerscan import TriggerScan
 from fssl_server.settings import DefenseChoice
 from tests.support.experiments import run_toy
 from tests.support.parties import fssl, random_images, sets
@@ -71,6 +70,10 @@ def test_every_attack_and_task_trains(role, tmp_path):
     supervised = role.get("task") == "supervised" or attack == {"name": "dynamic"}
     task = TaskChoice(name="supervised", classes=2) if supervised else TaskChoice(name=role.get("task", "simclr"))
     plan = PLAN.model_copy(update={"task": task, "data": DataDeclaration(name="private")})
+    if task.name == "mae":
+        plan = plan.model_copy(update={"model": ModelSettings(encoder="timm:test_vit", lora=2)})
+    if attack in ({"name": "a3fl"}, {"name": "iba"}):
+        attack = attack | {"trigger_steps": 1}
     if attack and "epochs" in registry.load("attack", attack["name"]).model_fields:
         attack = attack | {"epochs": 1}
     malice = {"role": "malicious", "attack": attack} if attack else {}
@@ -95,7 +98,7 @@ def test_the_commands(tmp_path):
 @pytest.mark.slow
 def test_the_gpu_check_passes_and_can_fail(monkeypatch):
     small = {"data.partition.images": 4, "data.partition.shards": 3, "inspection.images": 8, "model.image_size": 16}
-    monkeypatch.setattr(TriggerScan, "aggregate", FedAvg.aggregate)  # It is only timed, and takes long here.
+    monkeypatch.setattr(device_check, "DEFAULT_DEFENSE", "fedavg")  # It is only timed, and takes long here.
     printed = fssl("check-gpu", "quick", *sets(small))
     assert "ok      krum" in printed and "training: 3 clients, 4 images" in printed
     kept = itertools.cycle([1, 2])

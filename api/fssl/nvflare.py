@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fssl.aggregating import Aggregator, ClientVerdict, claimed_samples
-from fssl_common.errors import DataError
+from fssl_common.errors import DataError, FsslError
 from fssl_server.settings import DEFAULT_DEFENSE
 
 try:
+    from nvflare.apis.event_type import EventType
     from nvflare.apis.fl_context import FLContext
     from nvflare.apis.shareable import Shareable
     from nvflare.app_common.abstract.fl_model import FLModel, MetaKey, ParamsType
@@ -68,7 +69,12 @@ class DefendedAggregator(ModelAggregator):
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         super().handle_event(event_type, fl_ctx)
-        if event_type == AppEventType.BEFORE_AGGREGATION and (model := fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)):
+        if event_type == EventType.START_RUN:
+            try:
+                log.info("The defense needs %d uploads a round.", self.aggregator.min_uploads)
+            except FsslError as error:
+                self.system_panic(str(error), fl_ctx)
+        elif event_type == AppEventType.BEFORE_AGGREGATION and (model := fl_ctx.get_prop(AppConstants.GLOBAL_MODEL)):
             self._base = model["weights"]
 
     def accept(self, shareable: Shareable, fl_ctx: FLContext) -> bool:

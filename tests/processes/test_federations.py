@@ -14,9 +14,10 @@ from fssl_common.models.files import load_encoder
 from fssl_common.settings.plan import DataDeclaration, Plan
 from fssl_server.storage.run_folder import RunFolder
 from tests.support.parties import BIN, PATIENCE, free_address, random_images, sets
-from tests.support.rounds import images
+from tests.support.rounds import BRIEF, images
 
 
+@pytest.mark.slow
 def test_the_four_terminal_example_with_the_server_started_last(tmp_path):
     address = free_address()
     commands = [
@@ -51,9 +52,11 @@ def test_every_defense_and_every_attack_completes_rounds(parties, tmp_path, task
     if task == "simclr":
         # Admission refuses zeros, and the rest of the junk together would be a third of the clients.
         attacks = sorted(set(attacks) - {"dynamic", "junk-zeros", "junk-noise", "junk-statistics"})
+        # The variants of full-budget would only add processes. Each trains in the tests of the second device.
+        attacks = sorted(set(attacks) - {"a3fl", "drupe", "iba", "neurotoxin", "rehearsed"})
         defenses.remove("deepsight")
     else:
-        attacks, defenses = ["dynamic", "badencoder"], ["deepsight", "fltrust", "triggerscan"]
+        attacks, defenses = ["dynamic", "badencoder"], ["deepsight", "fltrust", "sentry"]
     address, shared = free_address(), {"task": task, "inspection__data": random_images(tmp_path / "own.npz")}
     quickly = {
         name: sets({"attack.epochs": 1}) * ("epochs" in registry.load("attack", name).model_fields) for name in attacks
@@ -64,7 +67,7 @@ def test_every_defense_and_every_attack_completes_rounds(parties, tmp_path, task
     clients.append(parties.client(address, "honest"))
     for defense in defenses:
         settings = shared | {"defense": defense, "min_clients": len(clients), "rounds": 999}
-        settings |= {"defense__steps": 3} if defense == "triggerscan" else {}
+        settings |= {f"defense__{key}": value for key, value in BRIEF.get(defense, {}).items()}
         server = parties.server(listen=address, run=defense, **settings)
         server.says("Round 2 is committed")
         server.kill()

@@ -16,7 +16,7 @@ def test_the_strategy_decides_as_the_aggregator_does_and_outlasts_hostile_replie
 
 def test_the_example_runs_under_a_superlink(tmp_path):
     with flower.deployment(tmp_path, ["shard=0", "shard=1", "shard=2 attacker=true"]):
-        app = ROOT / "examples/flower"
+        app = ROOT / "examples/frameworks"
         log = run(FLOWER, tmp_path, "flwr", "run", app, "--stream", "--run-config", "rounds=2 nodes=3")
     assert len(set(re.findall(r"fssl-weight-\d+", log))) == 3, log
     assert float(re.findall(r"'accuracy': ([\d.]+)", log)[-1]) > 0.3, log

@@ -15,5 +15,5 @@ def test_it_decides_as_the_aggregator_does_and_outlasts_hostile_results(tmp_path
 
 def test_the_example_runs_in_the_simulator(tmp_path):
     short = ["--rounds", "3", "--sites", "3", "--transfer", "DIFF"]
-    log = run(NVFLARE, tmp_path, "python", ROOT / "examples/nvflare/job.py", *short)
+    log = run(NVFLARE, tmp_path, "python", ROOT / "examples/frameworks/nvflare_job.py", *short)
     assert float(re.findall(r"'accuracy': ([\d.]+)", log)[-1]) > 0.3, log

@@ -134,8 +134,8 @@ def test_a_users_own_files_are_not_overwritten(parties, tmp_path):
 def test_earlier_models_are_bounded_and_a_rollback_keeps_what_it_undoes(parties):
     folder = run_rounds(parties, 5, keep_models=2)
     before = history(folder)
-    assert folder.kept_models() == [0, 3, 4, 5]
-    assert "It keeps: 0, 3, 4." in fssl("rollback", folder.path, "--to", 1, code=4)
+    assert folder.kept_models() == [0, 2, 3, 4, 5]
+    assert "It keeps: 0, 2, 3, 4." in fssl("rollback", folder.path, "--to", 1, code=4)
     fssl("rollback", folder.path, "--to", 3)
     assert sha256(folder.newest_model.read_bytes()) == before[2][1] and history(folder) == before[:3]
     (aside,) = folder.path.glob("rolled-back-*")

@@ -46,7 +46,7 @@ def model_settings(path: Path, given: Tree) -> ModelSettings:
         published = with_published_defaults({}, {"initial_weights": str(path), "model": given}).get("model", {})
         own = {key: value for key, value in published.items() if key != "frozen_statistics"}
         if "encoder" not in own | given:
-            hint = " If it is a model, name its architecture, as in --set model.encoder=timm:resnet18."
+            hint = "\nIf it is a model, name its architecture, as in --set model.encoder=timm:resnet18."
             raise DataError(f"{error}{hint * weights_file(path).is_file()}") from error
     return validate(ModelSettings, merge(own, given), "model.")
 

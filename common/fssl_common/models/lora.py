@@ -1,6 +1,7 @@
 """Low-rank adapters (Hu et al., 2022): beside each frozen linear layer, a product of two thin matrices is trained."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,9 @@ def is_adapter(name: str) -> bool:
 
 def merged(weights: Mapping[str, Tensor]) -> Weights:
     """Those of the plain architecture that computes the same."""
-    plain = {name: tensor for name, tensor in weights.items() if not is_adapter(name)}
+    plain = dict(weights)
     for layer in (name.removesuffix(UP) for name in weights if name.endswith(f".{UP}")):
-        plain[f"{layer}weight"] = weights[f"{layer}weight"] + weights[layer + UP] @ weights[layer + DOWN]
+        with suppress(KeyError, RuntimeError):  # An adapter that does not fit stays, and is named as unknown.
+            plain[f"{layer}weight"] = weights[f"{layer}weight"] + weights[layer + UP] @ weights[layer + DOWN]
+            del plain[layer + UP], plain[layer + DOWN]
     return plain

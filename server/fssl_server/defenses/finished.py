@@ -37,7 +37,7 @@ MIN_IMAGES = 32
 # Cells a side, and the share of the picture. With finer cells, a patch could be found for any encoder.
 SHAPES = ((64, 0.03), (32, FINE_AREA), (COARSE_CELLS, 0.2))
 SEARCH_STEPS = 60
-LIMIT, BEYOND_DOUBT = 2.2, 3.3
+LIMIT, BEYOND_DOUBT = 2.5, 3.5
 PASSES, STEPS = 3, 100
 # Shares of each tensor's size: the highest rate, and what decay takes of whatever plain pictures do not restore.
 # A few pictures can restore all of an encoder with this many parameters. A larger one gets less of both.
@@ -111,6 +111,7 @@ def repair(network: Network, images: Tensor, seed: int = 0) -> Repaired:
 def _findings(network: Network, images: Tensor, seed: int) -> list[_Finding]:
     if len(images.flatten(1).unique(dim=0)) < MIN_IMAGES:
         raise DataError(f"This needs {MIN_IMAGES} different pictures or more, and works best with 100.")
+    seed = derive_seed(seed, "scan")
     # In a sorted set, the pictures that score a finding would be of other classes than those that were searched.
     images = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(seed)).to(images.device)]
     view = View(frozen_copy(network, network.state_dict()), images)

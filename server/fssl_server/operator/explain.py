@@ -13,6 +13,7 @@ from fssl_common.errors import unknown_name
 from fssl_common.models.weights import read_weights
 from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically
 from fssl_common.runtime.tables import render_table
+from fssl_server.storage.records import Fate
 from fssl_server.storage.run_folder import RunFolder
 from fssl_server.storage.startup import saved_settings
 
@@ -34,9 +35,20 @@ def explain(folder: RunFolder, client: str) -> Iterator[str]:
     if lost:
         yield f"The verdicts of these rounds are lost, so it may have entered them: {_ranges(lost)}."
     suspect = [number for number, fate in fates.items() if fate.kind in ("rejected", "refused")]
-    if not suspect:
-        yield "Nothing was found against it. That is no proof that it is honest."
-        return
+    verdicts = {number: fate.verdict for number, fate in fates.items() if fate.verdict}
+    if nearness := {number: v.score / v.limit for number, v in verdicts.items() if v.score and v.limit}:
+        worst = max(nearness, key=nearness.__getitem__)
+        yield f"Its highest score was {nearness[worst]:.1f} times the limit, in round {worst}."
+    if suspect:
+        yield from _findings(folder, client, {number: fates[number] for number in suspect})
+    else:
+        yield "Nothing was found against it. That is no proof that it is honest. If you distrust it:"
+    entered = sorted([number for number, fate in fates.items() if fate.entered] + lost)
+    yield from _next_steps(folder, client, entered, min(suspect, default=len(records) + 1))
+
+
+def _findings(folder: RunFolder, client: str, fates: dict[int, Fate]) -> Iterator[str]:
+    suspect = list(fates)
     rows = [(number, fates[number].kind, fates[number].reason) for number in suspect[-SHOWN_ROUNDS:]]
     yield f"It was left out in these rounds: {_ranges(suspect)}. The last reasons:"
     yield render_table(["round", "verdict", "reason"], rows)
@@ -46,16 +58,16 @@ def explain(folder: RunFolder, client: str) -> Iterator[str]:
             f"One of the server's pictures, without and with that mark, is in {_picture(folder, pictured[-1], client)}."
         )
     yield "An honest site whose pictures are unlike the others' is left out now and then. If you distrust this one:"
-    entered = [number for number, fate in fates.items() if fate.entered]
-    yield from _next_steps(folder, client, sorted(entered + lost), suspect[0])
 
 
 def _next_steps(folder: RunFolder, client: str, entered: list[int], first_suspect: int) -> Iterator[str]:
     settings = saved_settings(folder)
     others = [name for name in (settings and settings.roster) or folder.read_members() if name != client]
     roster = shlex.quote("roster=[" + ",".join(f'"{name}"' for name in others) + "]")
+    remaining = set(others) & set(folder.records()[-1].selected)
+    without_it = f"--set {roster} --set min_clients={max(1, len(remaining))}"
     yield f"Shut it out. Under TLS:\n  fssl certs bar -- {client}"
-    yield f"Without TLS, start the server again with:\n  --change-settings --set {roster}"
+    yield f"Without TLS, start the server again with:\n  --change-settings {without_it}"
     if not entered:
         yield "None of its uploads entered the model, so there is nothing to undo."
         return
@@ -73,7 +85,8 @@ def _next_steps(folder: RunFolder, client: str, entered: list[int], first_suspec
     repaired, new_run = (shlex.quote(f"{folder.path}-repaired{suffix}") for suffix in (".safetensors", ""))
     yield (
         f"Or keep what has been learnt, and repair the newest model:\n  fssl repair {run} --out {repaired}\n"
-        f"Then start the server with:\n  --initial-weights {repaired} --run-dir {new_run}"
+        "Then start a new run from it. Under a timm: encoder, that selects the gentle defaults for published weights.\n"
+        f"  --initial-weights {repaired} --run-dir {new_run} {without_it}"
     )
 
 

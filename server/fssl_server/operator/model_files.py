@@ -15,6 +15,7 @@ from fssl_common.models.files import open_encoder, read_plan, save_encoder
 from fssl_common.models.network import Network
 from fssl_common.models.weights import prefixed, read_weights, under
 from fssl_common.runtime import devices
+from fssl_common.runtime.seeds import derive_seed
 from fssl_common.settings.base import DeviceName, Settings
 from fssl_common.settings.plan import Plan
 from fssl_server.defenses import finished
@@ -53,7 +54,7 @@ def _opened(model: Path, settings: Examination) -> tuple[Network, Tensor]:
     network, kept = open_encoder(model, settings.model), RunFolder(model).inspection
     if settings.data:
         pictures = open_data(settings.data, network.settings.window).train
-        images = pictures.sample(settings.images, settings.seed).load(network.settings.image_size).images
+        images = pictures.sample(settings.images, derive_seed(settings.seed)).load(network.settings.image_size).images
     elif kept.is_file():
         images = read_weights(kept)["images"][: settings.images]
     else:

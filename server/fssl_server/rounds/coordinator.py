@@ -47,7 +47,7 @@ class OpenRound:
     selected: dict[str, float]
     """When each was selected."""
     away: set[str] = field(default_factory=set)
-    """Those who only fill the round up. Nobody waits for them, unless they come back."""
+    """Those who have been absent since it opened. Only a round without a deadline waits for them."""
     replaced: set[str] = field(default_factory=set)
     replacements: int = 0
     admitted: dict[str, Admitted] = field(default_factory=dict)
@@ -205,7 +205,8 @@ class Coordinator:
         absent = self._drawn(number, set(members.known()) - set(drawn))
         selected = drawn + absent[: max(0, self._min_size - len(drawn))]
         now = self._clock()
-        self.round = OpenRound(number, now, now + self._patience, dict.fromkeys(selected, now), {*selected} - {*drawn})
+        away = {client for client in selected if settings.deadline and not members.is_present(client)}
+        self.round = OpenRound(number, now, now + self._patience, dict.fromkeys(selected, now), away)
         self.phase = Phase.TRAINING
         log.info("Round %d of %d is open for %s.", number, self.last_round, _list(sorted(selected)))
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fssl_common.data.images import Examples
-from fssl_common.errors import SettingsError
+from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.files import describe_model, load_encoder, load_into, save_encoder
 from fssl_common.models.weights import read_weights, serialize
 from fssl_common.runtime import devices
@@ -53,3 +53,10 @@ def test_a_run_starts_from_plain_or_adapted_weights_with_the_same_embeddings(tmp
 def test_an_encoder_without_linear_layers_is_refused():
     with pytest.raises(SettingsError, match="has none"):
         fresh_network(plan_of(2, encoder="small-cnn"))
+
+
+def test_half_an_adapter_is_named(tmp_path):
+    weights = fresh_network(plan_of(None)).encoder.state_dict() | {"blocks.0.attn.qkv.lora_up": torch.zeros(3, 2)}
+    (tmp_path / "odd").write_bytes(serialize(weights))
+    with pytest.raises(DataError, match=r"unknown, such as 'blocks\.0\.attn\.qkv\.lora_up'"):
+        load_into(fresh_network(plan_of(None)), tmp_path / "odd")

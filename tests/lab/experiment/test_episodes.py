@@ -55,6 +55,7 @@ def test_a_flag_that_the_episodes_would_overrule_is_refused(tmp_path):
     assert "trigger has no effect" in run_dynamic(tmp_path, "--trigger", "patch", code=2)
 
 
+@pytest.mark.slow
 def test_a_moving_trigger_against_a_simclr_defense(tmp_path):
     episodes = '[{start = 2, trigger = "patch", target = "3"}]'
     summary = run_toy(tmp_path, attack__name="dynamic-encoder", attack__episodes=episodes, launcher="processes")

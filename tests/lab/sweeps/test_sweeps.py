@@ -20,10 +20,11 @@ from fssl_lab.experiment.settings import load_experiment
 from fssl_lab.sweeps import local
 from fssl_lab.sweeps.grid import SWEEPS, Grid, read_sweep
 from fssl_lab.sweeps.results import plan_work
-from fssl_server.defenses.rules.triggerscan import TriggerScan
+from fssl_server.defenses.rules.sentry.rule import Sentry
 from fssl_server.storage.run_folder import RunFolder
 from tests.support.experiments import TOY
 from tests.support.parties import BIN, fssl, sets, wait_until
+from tests.support.rounds import BRIEF
 
 SWEEP = """
 preset = "demo"
@@ -47,7 +48,7 @@ def stand_in(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "images.npz"
     images = np.random.default_rng(0).integers(256, size=(400, 16, 16, 3), dtype=np.uint8)
     np.savez(path, x=images, y=np.resize(["12", "airplane", "camel", "truck"], 400))
-    return dict.fromkeys(("cifar10", "cifar100", "stl10", "gtsrb"), str(path)) | {"mnist": "digits"}
+    return dict.fromkeys(("cifar10", "cifar100", "stl10", "gtsrb", "tiny-imagenet"), str(path)) | {"mnist": "digits"}
 
 
 @pytest.mark.parametrize("name", SWEEPS)
@@ -72,7 +73,8 @@ def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, sta
     for number, run in enumerate(runs if long else runs[-1:]):
         fitting = {"model.image_size": 32} if run.experiment.attack.episodes else {}  # Or the texts would not fit.
         fitting |= {"attack.epochs": 1} if "epochs" in run.experiment.attack.own else {}
-        fitting |= {"defense.steps": 3} if run.experiment.defense.name == "triggerscan" else {}
+        fitting |= {f"defense.{key}": value for key, value in BRIEF.get(run.experiment.defense.name, {}).items()}
+        fitting |= {"initial_weights": "none"} if run.experiment.initial_weights else {}
         small = with_values(run.experiment, toy | fitting | {"model.encoder": "small-cnn", "sites": []})
         summary = run_experiment(
             plan_work(small, stand_in, "cpu").runnable, tmp_path / str(number), Display(quiet=True)
@@ -125,9 +127,9 @@ def test_a_result_counts_only_for_its_own_algorithm_and_device(monkeypatch):
         return plan_work(load_experiment("demo", nest(settings)), {}, device).key
 
     today = key()
-    assert key(**{"defense.steps": 40, "launcher": "inline"}) == today
+    assert key(**{"defense.limit": 0.4, "launcher": "inline"}) == today
     assert len({today, key(device="cuda"), key(**{"defense.steering": False})}) == 3
-    monkeypatch.setattr(TriggerScan, "revision", 99)
+    monkeypatch.setattr(Sentry, "revision", 99)
     assert key() != today
 
 

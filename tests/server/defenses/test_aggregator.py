@@ -16,7 +16,16 @@ from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
 from fssl_server.defenses.rules.median import Median
 from fssl_server.defenses.rules.norm_clip import NormClip
-from tests.support.rounds import PLAN, aggregator_of, fresh_network, images, perturbed, same_weights, vector_round
+from tests.support.rounds import (
+    BRIEF,
+    PLAN,
+    aggregator_of,
+    fresh_network,
+    images,
+    perturbed,
+    same_weights,
+    vector_round,
+)
 
 BASE = fresh_network().snapshot()
 
@@ -180,11 +189,12 @@ def test_the_effective_rank_by_hand():
 SMALL = {"model": {"image_size": 16}, "training": {"epochs": 2}, "inspection": {"images": 32}}
 
 
+@pytest.mark.slow
 def test_with_no_defense_the_health_check_still_stops_the_head_from_being_killed():
     outcome = federate(3, AIMS["head norm"], 22, SMALL | {"defense": "fedavg"}, blunt=True)
     assert outcome.health_warnings and "no slope" in outcome.reasons[0] and outcome.accuracy > 0.8
 
 
 def test_the_default_defense_names_that_saboteur_from_the_first_round():
-    outcome = federate(3, AIMS["head norm"], 3, SMALL | {"defense": {"steps": 3}}, blunt=True)
+    outcome = federate(3, AIMS["head norm"], 3, SMALL | {"defense": BRIEF["sentry"]}, blunt=True)
     assert not outcome.saboteur_entered and all("its changes to head.1." in reason for reason in outcome.reasons)

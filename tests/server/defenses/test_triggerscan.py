@@ -86,7 +86,7 @@ def test_it_rejects_the_backdoor_alone_and_shows_where_the_trigger_is(base, hone
     outcome = scan(base, [*honest, Upload("mallory", trained(base, attack, 4))])
     assert [verdict.accepted for verdict in outcome.verdicts] == [True] * 4 + [False]
     assert list(outcome.evidence) == ["mallory"]
-    assert ["unlearnt" in verdict.reason for verdict in outcome.verdicts] == [False] * 4 + [True]
+    assert ["taught to ignore" in verdict.reason for verdict in outcome.verdicts] == [False] * 4 + [True]
     opacity = evidence(outcome, "mallory")[3]
     assert opacity[8:, 8:].sum() > opacity[:8, :8].sum()
 
@@ -164,7 +164,7 @@ def test_a_site_that_only_its_statistics_give_away_enters_without_them(base, hon
     uploads = [*honest[:3], Upload("odd", odd, unshrunk=odd)]
     retried = scan(base, uploads)
     assert all(verdict.accepted for verdict in retried.verdicts)
-    assert "neutral statistics" in retried.verdicts[-1].reason and not retried.evidence
+    assert "made neutral" in retried.verdicts[-1].reason and not retried.evidence
     usual = torch.stack([upload.weights["encoder.1.running_var"] for upload in honest]).mean(0)
     assert (retried.weights["encoder.1.running_var"] / usual).mean() < 1.3  # With its own, 1.75.
 
@@ -190,7 +190,7 @@ def test_any_rule_can_unlearn_a_trigger_that_it_lets_in(base, honest):
 
     def stamped_spread(unlearn):
         outcome = aggregator_of(FedAvg(unlearn=unlearn), TASK, BANK.images[:100]).aggregate(1, base, uploads)
-        assert all(("unlearnt" in verdict.reason) == unlearn for verdict in outcome.verdicts)
+        assert all(("taught to ignore" in verdict.reason) == unlearn for verdict in outcome.verdicts)
         network.load_state_dict(outcome.weights)
         return spread(network.embed(attack.trigger.stamp(TEST.images))) / spread(network.embed(TEST.images))
 

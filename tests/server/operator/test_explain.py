@@ -24,7 +24,7 @@ def reject(folder: RunFolder, *numbers):
 
 
 def test_it_tells_the_findings_shows_the_mark_and_gives_commands_that_work(folder):
-    assert "Nothing was found" in fssl("explain", folder.path, "site")
+    assert "Nothing was found" in (text := fssl("explain", folder.path, "site")) and "--to 0" in text
     assert "site" in fssl("explain", folder.path, "sight", code=2)
     reject(folder, 3, 4)
     text = fssl("explain", folder.path, "site")

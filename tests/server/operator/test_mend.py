@@ -74,7 +74,7 @@ def test_a_rollback_needs_only_the_lines_before_its_round(folder):
 
 @pytest.mark.parametrize("lines", [0, 1, 3])
 def test_a_log_that_was_cut_short_costs_no_model(whole, folder, lines):
-    folder.prune(3)
+    folder.prune(1, 4)
     folder.log.write_bytes(b"".join(folder.lines()[:lines]))
     records = resumed_by_the_advice(folder, "there is a model of round 4")
     assert records[3].model_sha256 == whole.records()[3].model_sha256 and sum(r.lost for r in records) == 4 - lines

@@ -5,8 +5,11 @@ from pathlib import Path
 import pytest
 
 from fssl_common.errors import RunFolderError
+from fssl_common.settings.layers import nest
 from fssl_server.defenses.rules.norm_clip import NormClip
-from tests.support.parties import fssl
+from fssl_server.rounds.federation import open_federation
+from fssl_server.settings import server_settings
+from tests.support.parties import TINY, fssl
 from tests.support.runs import run_here
 
 CLIPPED = {"defense": "norm-clip", "defense.bound": 1}
@@ -43,7 +46,7 @@ def test_the_last_healthy_model_outlives_any_number_of_ailing_ones(tmp_path, cap
     run_here(tmp_path, 2, lift, keep_models=1)
     folder = run_here(tmp_path, 6, fade, keep_models=1)
     assert all("the model is ailing" in record.remark for record in folder.records()[2:])
-    assert folder.kept_models() == [0, 2, 5, 6] and "--to 2" in caplog.text
+    assert folder.kept_models() == [0, 2, 4, 5, 6] and "--to 2" in caplog.text
 
 
 def test_a_fall_below_the_first_model_is_told_and_the_best_model_stays(tmp_path, caplog):
@@ -74,8 +77,17 @@ def test_the_best_model_outlives_other_monitor_images_and_a_damaged_twin(tmp_pat
         record.first_accuracy, record.accuracy = figures
     folder.log.write_text("".join(record.model_dump_json() + "\n" for record in records))
     folder.recover()
-    folder.prune(3)
+    folder.prune(0, 9)
     assert folder.kept_models() == [0, 1, 3]
     folder.model(1).write_text("rot")
     folder.recover()
     assert folder.best_model.read_bytes() == best
+
+
+def test_a_run_that_began_under_the_former_default_resumes_under_it(tmp_path):
+    unnamed = {key: value for key, value in TINY.items() if key != "defense"} | {"run_dir": tmp_path}
+    for given in (unnamed | {"defense": "triggerscan"}, unnamed):
+        with open_federation(server_settings(nest(given))) as federation:
+            assert federation.defense_name == "triggerscan"
+    with open_federation(server_settings(nest(unnamed | {"run_dir": tmp_path / "new"}))) as federation:
+        assert federation.defense_name == "sentry"

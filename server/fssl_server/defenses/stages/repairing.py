@@ -1,6 +1,7 @@
 """Taking out of the aggregate whatever backdoor it may hold, without knowing of one."""
 
 import copy
+import logging
 import math
 from statistics import median_low
 
@@ -12,6 +13,8 @@ from fssl_server.defenses.effort import usual_effort
 from fssl_server.defenses.round import Round
 from fssl_server.defenses.stages.base import Stage
 from fssl_server.defenses.trigger_search import View, frozen_copy
+
+log = logging.getLogger(__name__)
 
 STEPS = 40
 # Shares of a tensor's usual change in this round, and of its size. So the repair can undo what an upload can do,
@@ -40,8 +43,10 @@ class Repairing(Stage):
         generator = devices.generator(student.device, round.seed("repair"))
         steps = self._steps or math.ceil(STEPS * usual_effort(student))
         drill.train(student, drill.Drill(teacher, round.images, generator, list(known.values())), rates, steps)
-        sound = View(student, round.images).drift_from(View(teacher, round.images)) <= MOST_DRIFT
-        return Outcome(student.snapshot() if sound else filtered, outcome.verdicts)
+        if View(student, round.images).drift_from(View(teacher, round.images)) <= MOST_DRIFT:
+            return Outcome(student.snapshot(), outcome.verdicts)
+        log.warning("Round %d is only filtered: the repair's drill changed the model too much.", round.number)
+        return Outcome(filtered, outcome.verdicts)
 
 
 def _rates(round: Round) -> dict[str, float]:

@@ -21,8 +21,10 @@ SEARCHES, SEARCH_STEPS = 1.3, 20
 WIDEST_LIMIT = 1.5
 # Most uploads are honest, so the limit is at least this many times their median score.
 SCORE_RATIO = 2.5
-# A mark that was just fitted to an upload also fits that upload's noise, so there its score counts less.
-FITTED_WEIGHT = 0.4
+# A mark that was just fitted to an upload also fits that upload's noise, so there it must score at least this.
+FITTED_LIMIT = 1.0
+# A mark that reaches this share of the limit anywhere goes into the repair's drill.
+WORTH_DRILLING = 0.2
 # Junk moves plain pictures this many times as far as the usual upload does, and by more than a harmless amount.
 DRIFT_RATIO, HARMLESS_DRIFT = 3, 0.1
 # However suspect one upload looks, the others get their turn.
@@ -93,7 +95,9 @@ class Sentry(Defense):
         findings = zip(aimed, (search.thoroughly(leads, steps) for search in screen.searches(aimed)), strict=True)
         new = {reading.upload.client: finding.trigger for reading, finding in findings if finding.score > FAINT}
         fitted = torch.tensor([[upload.client == client for client in new] for upload in round.uploads]).bool()
-        scores = _leads(screen.scores(readings, list(new.values()))) * torch.where(fitted, FITTED_WEIGHT, 1)
+        scores = _leads(screen.scores(readings, list(new.values()))) * torch.where(
+            fitted, min(1, limit / FITTED_LIMIT), 1
+        )
         return [*marks, *new.values()], torch.cat([known, scores], 1)
 
     def _aim(self, round: Round, readings: list[Reading], count: int) -> list[Reading]:
@@ -129,7 +133,7 @@ class Sentry(Defense):
             reason = f"{about_drift(reading.drift, most_drift)}; {reason}"
         accepted = not (case.convicted or is_junk)
         evidence = as_evidence(mark) if case.convicted and mark is not None else None
-        to_unlearn = mark if score > FITTED_WEIGHT * ALLOWANCE * limit else None
+        to_unlearn = mark if score > WORTH_DRILLING * limit else None
         reason += about_scaling(reading.factor) * accepted
         return Verdict(accepted, 0, score, reason, evidence, to_unlearn, limit)
 

@@ -3,7 +3,7 @@
 import sys
 
 import nvflare.client as flare
-import task
+from digits_app import task
 
 flare.init()
 model, shard = task.Net(), int(flare.get_site_name().removeprefix("site-")) - 1

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-import task
 import torch
+from digits_app import task
 from nvflare.app_opt.pt.recipes.fedavg import FedAvgRecipe
 from nvflare.recipe import SimEnv
 
@@ -25,7 +25,7 @@ recipe = FedAvgRecipe(
     model=model,
     min_clients=options.sites,
     num_rounds=options.rounds,
-    train_script=str(Path(__file__).with_name("client.py")),
+    train_script=str(Path(__file__).with_name("nvflare_client.py")),
     train_args=str(options.sites),
     params_transfer_type=options.transfer,
     aggregator=None if options.defense == "none" else DefendedAggregator(model, images, options.defense),

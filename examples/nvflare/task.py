@@ -1,1 +1,0 @@
-../flower/digits_app/task.py
