@@ -79,7 +79,7 @@ def test_every_attack_and_task_trains(role, tmp_path):
     malice = {"role": "malicious", "attack": attack} if attack else {}
     participant = Participant(ClientSettings(data=str(random_images(tmp_path / "own.npz")), **malice), plan)
     network = fresh_network(plan)
-    participant.enter("run", serialize(network.part(network.snapshot(), "local")))
+    participant.enter("run", serialize(network.part(network.snapshot(), "frozen", "local")))
     model = serialize(network.part(network.snapshot(), "shared"))
     assert participant.device == DEVICE and model not in [participant.train(model, number) for number in (1, 2)]
     assert participant._examples.images.device == CPU

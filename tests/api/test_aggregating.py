@@ -9,7 +9,7 @@ from torch import nn
 import fssl
 from fssl_common import registry
 from fssl_common.models.bare_module import wrap
-from tests.support.rounds import perturbed, same_weights
+from tests.support.rounds import BRIEF, perturbed, same_weights
 
 
 class Stranger(nn.Module):
@@ -35,7 +35,8 @@ WITHOUT_A_TASK = [name for name in registry.registered("defense") if not registr
 @pytest.mark.parametrize("name", WITHOUT_A_TASK)
 def test_every_rule_that_needs_no_task_runs(name):
     before = copy.deepcopy([BASE, MODULE.state_dict(), *UPLOADS.values()])
-    result = fssl.Aggregator(MODULE, images=IMAGES, defense=name, settings={"secret": "s"}).aggregate(BASE, UPLOADS)
+    settings = {"secret": "s", "defense": BRIEF.get(name, {})}
+    result = fssl.Aggregator(MODULE, images=IMAGES, defense=name, settings=settings).aggregate(BASE, UPLOADS)
     assert list(result.verdicts) == list(UPLOADS) and any(v.accepted for v in result.verdicts.values())
     assert all(map(same_weights, before, [BASE, MODULE.state_dict(), *UPLOADS.values()]))
     weights = result.weights

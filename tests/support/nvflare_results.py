@@ -10,16 +10,18 @@ from nvflare.app_common.app_event_type import AppEventType
 
 import fssl
 
+SETTINGS = {"secret": "shared", "defense.steps": 3, "defense.repair_steps": 2}
+
 torch.manual_seed(0)
 module = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Flatten())
 base, images = {name: 2 * tensor for name, tensor in module.state_dict().items()}, torch.rand(8, 3, 8, 8)
 changes = {str(n): {k: 0.01 * torch.rand(t.shape) if t.ndim else t for k, t in base.items()} for n in range(6)}
 changes["5"]["0.weight"][0] = torch.nan
 uploads = {site: {name: base[name] + change[name] for name in base} for site, change in changes.items()}
-expected = fssl.Aggregator(module, images, "multi-krum").aggregate(base, uploads)
+expected = fssl.Aggregator(module, images, "sentry", SETTINGS).aggregate(base, uploads)
 
 for kind, form in itertools.product(ParamsType, (torch.clone, torch.Tensor.numpy)):
-    aggregator, context = fssl.nvflare.DefendedAggregator(module, images, "multi-krum"), FLContext()
+    aggregator, context = fssl.nvflare.DefendedAggregator(module, images, "sentry", SETTINGS), FLContext()
     sent = {s: {n: form(t) for n, t in w.items()} for s, w in (changes if kind == ParamsType.DIFF else uploads).items()}
     for site, params in (sent | {"junk": {"0.weight": "junk"}}).items():
         loss = 1e9 if site == "0" else 2

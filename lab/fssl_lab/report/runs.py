@@ -22,7 +22,7 @@ from fssl_server.storage.run_folder import RunFolder
 
 MAX_MAP_CELLS = 40_000
 MAX_GALLERY = 60
-NAMED_CLIENTS = 8
+NAMED_CLIENTS = 5
 
 
 def run_sections(folder: RunFolder, name: str = "") -> list[Section]:
@@ -165,8 +165,9 @@ def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str)
     ]
     if scores:
         rejections = Counter(v.client for r in records for v in r.verdicts if not v.accepted and v.score is not None)
-        named = [client for client, _ in rejections.most_common(NAMED_CLIENTS)]
-        caption = "Each defense has its own kind of score. Lines follow the clients that were rejected most often."
+        highest = {score.client: score.value for score in sorted(scores, key=lambda score: score.value)}
+        named = sorted(highest, key=lambda client: (rejections[client], highest[client]), reverse=True)[:NAMED_CLIENTS]
+        caption = "Each defense has its own kind of score. Lines follow the clients that were most suspect."
         parts.append(Picture(caption, plots.scores_by_round(scores, named)))
     headings = ["round", "client", "role", "verdict", "weight", "score", "reason"]
     return [*parts, Table(f"{name} verdicts", "Every verdict", headings, rows, folded=True)]

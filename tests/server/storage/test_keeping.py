@@ -7,7 +7,7 @@ from tests.support.runs import run_here
 
 
 def test_older_models_are_kept_at_doubling_intervals(tmp_path):
-    assert run_here(tmp_path, 11, keep_models=1).kept_models() == [0, 8, 10, 11]
+    assert run_here(tmp_path, 11, keep_models=1).kept_models() == [0, 4, 8, 10, 11]
     for newest in (100, 1000):
         kept = [0, *(number for number in range(1, newest + 1) if is_kept(number, newest - number, 10))]
         assert len(kept) <= 18

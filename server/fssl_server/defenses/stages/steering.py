@@ -4,6 +4,8 @@ A bound on a single round leaves a patient client free to walk a small tensor, s
 dies. So each client has a tally for each tensor: the fading sum of its changes that entered the model.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -83,7 +85,8 @@ class Steering(Stage):
         sizes = torch.tensor([round.base[name].numel() for name in names])
         worst, places = leads(self._faded + self._updates, self._counts + 1, sizes).max(1)
         return [
-            f"its changes to {names[place]} add up to far more than the others' ({lead:.1f} times the limit)"
+            f"its changes to {names[place]} add up to far more than the others'"
+            + f" ({lead:.1f} times the limit)" * math.isfinite(lead)
             if lead > 1
             else None
             for lead, place in zip(worst.tolist(), places.tolist(), strict=True)
