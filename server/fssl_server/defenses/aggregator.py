@@ -41,6 +41,9 @@ class Aggregate:
 class Aggregator:
     def __init__(self, settings: Aggregation, defense: Defense, inspector: Inspector) -> None:
         self._settings, self._inspector, self._by_samples = settings, inspector, defense.weighs_by_samples
+        if defense.repair and settings.inspection.data == "noise":
+            log.warning("The repair is off, since on noise it would only spoil the model. Give real inspection images.")
+            defense = defense.model_copy(update={"repair": False})
         self._pipeline, self._health = Pipeline(defense), HealthWatch(inspector)
         self._progress = Progress()
         self.min_uploads = self._pipeline.min_uploads

@@ -23,7 +23,7 @@ from tests.server.defenses.test_triggerscan import (
     honest,
     trained,
 )
-from tests.support.rounds import aggregator_of, fresh_network
+from tests.support.rounds import aggregator_of, fresh_network, same_weights
 
 __all__ = ["base", "honest"]
 
@@ -99,3 +99,11 @@ def test_evidence_adds_up_and_fades(shares_of_the_limit, rejected):
         case.add(share)
         seen += ".x"[case.convicted]
     assert seen == rejected
+
+
+def test_noise_never_repairs(base, honest):
+    noisy, plain = (
+        aggregator_of(FedAvg(repair=repair), TASK, BANK.images[:8], inspection={"data": "noise"})
+        for repair in (True, False)
+    )
+    assert same_weights(*(each.aggregate(1, base, honest).weights for each in (noisy, plain)))

@@ -87,17 +87,14 @@ class Sentry(Defense):
         known, effort = _leads(screen.scores(readings, marks)), usual_effort(round.network)
         uncaught = [r for r, row in zip(readings, known, strict=True) if not (row > limit).any()]
         count = math.ceil(SEARCHES * effort) if self.searches is None else self.searches
-        leads, steps = (
-            [mark.logit(eps=0.01) for mark in marks],
-            self.steps or math.ceil(SEARCH_STEPS * math.sqrt(effort)),
-        )
+        leads = [mark.logit(eps=0.01) for mark in marks]
+        steps = self.steps or math.ceil(SEARCH_STEPS * math.sqrt(effort))
         aimed = self._aim(round, uncaught, count)
         findings = zip(aimed, (search.thoroughly(leads, steps) for search in screen.searches(aimed)), strict=True)
         new = {reading.upload.client: finding.trigger for reading, finding in findings if finding.score > FAINT}
         fitted = torch.tensor([[upload.client == client for client in new] for upload in round.uploads]).bool()
-        scores = _leads(screen.scores(readings, list(new.values()))) * torch.where(
-            fitted, min(1, limit / FITTED_LIMIT), 1
-        )
+        discounts = torch.where(fitted, min(1, limit / FITTED_LIMIT), 1)
+        scores = _leads(screen.scores(readings, list(new.values()))) * discounts
         return [*marks, *new.values()], torch.cat([known, scores], 1)
 
     def _aim(self, round: Round, readings: list[Reading], count: int) -> list[Reading]:
