@@ -7,12 +7,11 @@ import torch
 
 import fssl as api
 from fssl_common.models.files import save_encoder
-from fssl_common.models.weights import under
 from fssl_server.defenses import finished
 from tests.server.defenses.test_sentry import backdoored, scores
 from tests.server.defenses.test_triggerscan import BANK, PLAN, base
 from tests.support.parties import fssl
-from tests.support.rounds import same_weights
+from tests.support.rounds import fresh_network, same_weights
 
 __all__ = ["backdoored", "base"]
 
@@ -23,10 +22,10 @@ def file(tmp_path, backdoored):
     return tmp_path / "bad.safetensors"
 
 
-def test_the_scan_tells_a_backdoored_encoder_from_a_clean_one_in_a_foreign_file(tmp_path, file, base):
+def test_the_scan_tells_a_backdoored_encoder_from_a_clean_one_in_a_foreign_file(tmp_path, file):
     found = json.loads(fssl("scan", file, "--data", "digits", "--json", "--evidence", tmp_path / "mark.png"))
     assert found["suspect"] is True and (tmp_path / "mark.png").exists()
-    torch.save(under("encoder.", base), clean := tmp_path / "clean.pth")
+    torch.save(fresh_network(PLAN).encoder.state_dict(), clean := tmp_path / "clean.pth")
     assert "name its architecture" in fssl("scan", clean, "--data", "digits", code=3)
     named = ["--set", "model.encoder=small-cnn", "--set", "model.image_size=16"]
     assert "does not rule a backdoor out" in fssl("scan", clean, "--data", "digits", *named)

@@ -46,7 +46,7 @@ def test_the_page_renders_with_no_network_and_no_error(page):
             tab.on(event, lambda problem: problems.append(problem))
         tab.on("request", lambda request: requests.append(request.url))
         tab.goto(page.as_uri())
-        assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+        assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
         assert tab.locator(".map .malicious").count() == 1 and MARKUP in tab.inner_text("body")
     assert not problems and requests == [page.as_uri()]
 
