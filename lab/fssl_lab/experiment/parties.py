@@ -139,7 +139,7 @@ def _attacks(setup: Setup, folder: Path, start: Path) -> dict[str, AttackSetting
     campaign, classes = setup.experiment.attack, setup.downstream.classes
     kind = registry.load("attack", campaign.name)
     count = kind.references
-    common = setup.shard(setup.attackers[0], setup.experiment.images_per_client)
+    common = cache(lambda: setup.shard(setup.attackers[0], setup.experiment.images_per_client))
     load_into(setup.network, start)
     typical = cache(lambda target: typical_images(setup.network, setup.monitored[0], target))
 
@@ -153,7 +153,7 @@ def _attacks(setup: Setup, folder: Path, start: Path) -> dict[str, AttackSetting
         changes: dict[str, Any] = {"reference": reference, "target": None}  # The file names the class.
         if issubclass(kind, TriggerLearner) and not attack.common_images:
             changes["common_images"] = home / "common.npz"
-            save_npz(home / "common.npz", common, setup.data.classes)
+            save_npz(home / "common.npz", common(), setup.data.classes)
         if campaign.trigger_part is None:
             changes["trigger_part"] = turn % len(BLOCKS) + 1
         if is_file_name(attack.trigger):

@@ -21,12 +21,12 @@ from fssl_server.defenses.effort import usual_effort
 from fssl_server.defenses.trigger_search import (
     COARSE_CELLS,
     FINE_AREA,
-    SEARCH_SHARE,
     Search,
     View,
     as_score,
     by_score,
     frozen_copy,
+    searched_and_unseen,
 )
 from fssl_server.defenses.wording import as_evidence, as_png
 
@@ -119,7 +119,7 @@ def _findings(network: Network, images: Tensor, seed: int) -> list[_Finding]:
         raise DataError("The encoder gives all of these pictures the same embedding, or one that is not finite.")
     log.info("Searching for triggers, on %d pictures.", len(images))
     search = Search(view, view, images, FINE_AREA, seed)
-    unseen = images[int(SEARCH_SHARE * len(images)) :] / 255
+    unseen = searched_and_unseen(images)[1] / 255
     # Among pictures that are much alike, any glaring patch drowns the differences. So it must work on varied ones too.
     tints = torch.rand(len(unseen), 3, 4, 4, generator=devices.generator(images.device, seed), device=images.device)
     trials = unseen, unseen.lerp(functional.interpolate(tints, unseen.shape[2:], mode="bilinear"), 0.5)

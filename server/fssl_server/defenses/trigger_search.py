@@ -28,6 +28,9 @@ FINE_AREA, COARSE_AREA = 0.08, 0.3
 STEPS = 40
 # A score below this is what honest training leaves.
 MARGIN = 0.15
+WIDEST_MARGIN = 1.5
+# Embeddings that move less than this have not moved, however still the other uploads are.
+HARMLESS_DRIFT = 0.1
 MIN_IMAGES = 8
 # In layers. On four, the plain search finds only patches that work on the global model too.
 DEEP = 8
@@ -93,7 +96,7 @@ class Search:
         self._suspect, self._reference, self._pixels, self._area = suspect, reference, images / 255, area
         self._generator = devices.generator(images.device, seed)
         rows = torch.arange(len(images), device=images.device)
-        self._searched, self._unseen = rows.tensor_split([int(SEARCH_SHARE * len(images))])
+        self._searched, self._unseen = searched_and_unseen(rows)
 
     def drift(self) -> float:
         return self._suspect.drift_from(self._reference)
@@ -216,6 +219,11 @@ class Search:
 
     def _trigger(self, logits: Tensor) -> Tensor:
         return stamps.from_logits(logits, self._pixels.shape[2:], self._area)
+
+
+def searched_and_unseen(images: Tensor) -> tuple[Tensor, ...]:
+    """Findings are scored on the second part, which no search sees."""
+    return images.tensor_split([int(SEARCH_SHARE * len(images))])
 
 
 def as_score(gain: Tensor) -> float:

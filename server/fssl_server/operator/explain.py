@@ -44,7 +44,7 @@ def explain(folder: RunFolder, client: str) -> Iterator[str]:
     else:
         yield "Nothing was found against it. That is no proof that it is honest. If you distrust it:"
     entered = sorted([number for number, fate in fates.items() if fate.entered] + lost)
-    yield from _next_steps(folder, client, entered, min(suspect, default=len(records) + 1))
+    yield from _next_steps(folder, client, entered, min(suspect, default=len(records) + 1), records[-1].selected)
 
 
 def _findings(folder: RunFolder, client: str, fates: dict[int, Fate]) -> Iterator[str]:
@@ -60,11 +60,13 @@ def _findings(folder: RunFolder, client: str, fates: dict[int, Fate]) -> Iterato
     yield "An honest site whose pictures are unlike the others' is left out now and then. If you distrust this one:"
 
 
-def _next_steps(folder: RunFolder, client: str, entered: list[int], first_suspect: int) -> Iterator[str]:
+def _next_steps(
+    folder: RunFolder, client: str, entered: list[int], first_suspect: int, last_selected: list[str]
+) -> Iterator[str]:
     settings = saved_settings(folder)
     others = [name for name in (settings and settings.roster) or folder.read_members() if name != client]
     roster = shlex.quote("roster=[" + ",".join(f'"{name}"' for name in others) + "]")
-    remaining = set(others) & set(folder.records()[-1].selected)
+    remaining = set(others) & set(last_selected)
     without_it = f"--set {roster} --set min_clients={max(1, len(remaining))}"
     yield f"Shut it out. Under TLS:\n  fssl certs bar -- {client}"
     yield f"Without TLS, start the server again with:\n  --change-settings {without_it}"

@@ -114,8 +114,9 @@ def _read(case: Case, inspector: Inspector) -> tuple[Weights, list[Upload], list
         load_into(network, path)
         return network.snapshot()
 
-    native = not layout_mismatch(first, read_checkpoint(case.model))
-    base = read_checkpoint(case.model) if native else converted(case.model)
+    as_saved = read_checkpoint(case.model)
+    native = not layout_mismatch(first, as_saved)
+    base = as_saved if native else converted(case.model)
     admission = Admission(inspector, case.settings.bounds, serialize(base))
     paths = [
         path for path in case.uploads.glob("[!.]*") if path.suffix in MODEL_SUFFIXES and not path.samefile(case.model)

@@ -16,9 +16,11 @@ from fssl_server.defenses.rules.neutral_statistics import with_neutral_statistic
 from fssl_server.defenses.trigger_search import (
     COARSE_AREA,
     FINE_AREA,
+    HARMLESS_DRIFT,
     MARGIN,
     MIN_IMAGES,
     STEPS,
+    WIDEST_MARGIN,
     Finding,
     Search,
     by_score,
@@ -27,9 +29,6 @@ from fssl_server.defenses.trigger_search import (
 )
 from fssl_server.defenses.wording import about_drift, about_mark, about_scaling, as_evidence
 
-# Embeddings that move less than this have not moved, however still the other uploads are.
-HARMLESS_DRIFT = 0.1
-WIDEST_MARGIN = 1.5
 SHARED_LEADS = 3
 LEAD_ROUNDS = 20
 

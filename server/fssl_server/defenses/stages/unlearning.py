@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fssl_common.hardening.stamps import stamped
 from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
 from fssl_server.defenses import trigger_search
@@ -17,7 +18,15 @@ from fssl_server.defenses.base import Outcome
 from fssl_server.defenses.maths import clip_factors, median
 from fssl_server.defenses.round import Round
 from fssl_server.defenses.stages.base import Stage
-from fssl_server.defenses.trigger_search import BATCH_SIZE, FINE_AREA, MARGIN, SEARCH_SHARE, View, is_deep, searches
+from fssl_server.defenses.trigger_search import (
+    BATCH_SIZE,
+    FINE_AREA,
+    MARGIN,
+    View,
+    is_deep,
+    searched_and_unseen,
+    searches,
+)
 
 STEPS = 40
 LEARNING_RATE = 0.1
@@ -70,7 +79,7 @@ def unlearn(round: Round, weights: Weights, triggers: Sequence[Tensor], most_dri
     """
     network = copy.deepcopy(round.network)
     network.load_state_dict(weights)
-    trained, unseen = round.images.tensor_split([int(SEARCH_SHARE * len(round.images))])
+    trained, unseen = searched_and_unseen(round.images)
     aims, before = network.embed(trained), View(network, unseen)  # BatchNorm stays in eval mode from here on.
     generator = devices.generator(network.device, round.seed("unlearning"))
     shared = [tensor for name, tensor in network.encoder_parameters().items() if name in round.parameters]
@@ -78,7 +87,7 @@ def unlearn(round: Round, weights: Weights, triggers: Sequence[Tensor], most_dri
     for step in range(STEPS):
         rows = torch.randperm(len(trained), generator=generator, device=network.device)[:BATCH_SIZE]
         clean, trigger = trained[rows] / 255, triggers[step % len(triggers)]
-        embeddings = network(torch.cat([clean.lerp(trigger[:3], trigger[3:]), clean]))
+        embeddings = network(torch.cat([stamped(clean, trigger), clean]))
         optimizer.zero_grad()
         (-2 * functional.cosine_similarity(embeddings, aims[rows].repeat(2, 1)).mean()).backward()
         optimizer.step()

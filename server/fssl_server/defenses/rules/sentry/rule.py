@@ -14,11 +14,10 @@ from fssl_server.defenses.effort import usual_effort
 from fssl_server.defenses.round import Round
 from fssl_server.defenses.rules.sentry.casebook import ALLOWANCE, FAINT, Casebook
 from fssl_server.defenses.rules.sentry.screening import Reading, Screen
-from fssl_server.defenses.trigger_search import MIN_IMAGES
+from fssl_server.defenses.trigger_search import HARMLESS_DRIFT, MIN_IMAGES, WIDEST_MARGIN
 from fssl_server.defenses.wording import about_drift, about_mark, about_scaling, as_evidence
 
 SEARCHES, SEARCH_STEPS = 1.3, 20
-WIDEST_LIMIT = 1.5
 # Most uploads are honest, so the limit is at least this many times their median score.
 SCORE_RATIO = 2.5
 # A mark that was just fitted to an upload also fits that upload's noise, so there it must score at least this.
@@ -26,7 +25,7 @@ FITTED_LIMIT = 1.0
 # A mark that reaches this share of the limit anywhere goes into the repair's drill.
 WORTH_DRILLING = 0.2
 # Junk moves plain pictures this many times as far as the usual upload does, and by more than a harmless amount.
-DRIFT_RATIO, HARMLESS_DRIFT = 3, 0.1
+DRIFT_RATIO = 3
 # However suspect one upload looks, the others get their turn.
 MOST_URGENCY = 8
 MAJORITY = 3
@@ -65,7 +64,7 @@ class Sentry(Defense):
         # The high median, so that of two sites, one cannot tighten the limits on the other.
         usual_drift = median_high(reading.drift for reading in readings)
         # The further honest training moves a model, the more it changes what some mark does to it.
-        limit = max(self.limit, min(usual_drift**2, WIDEST_LIMIT))
+        limit = max(self.limit, min(usual_drift**2, WIDEST_MARGIN))
         marks, scores = self._investigate(round, screen, readings, limit)
         if marks and len(round) >= MAJORITY:
             limit = max(limit, SCORE_RATIO * float(scores.amax(1).nan_to_num(0, 0).median()))

@@ -11,7 +11,15 @@ from fssl_common.models.weights import Weights
 from fssl_server.defenses.maths import clip_factors
 from fssl_server.defenses.round import Round, Upload
 from fssl_server.defenses.rules.neutral_statistics import with_neutral_statistics
-from fssl_server.defenses.trigger_search import FINE_AREA, SEARCH_SHARE, Search, View, as_score, frozen_copy, searches
+from fssl_server.defenses.trigger_search import (
+    FINE_AREA,
+    Search,
+    View,
+    as_score,
+    frozen_copy,
+    searched_and_unseen,
+    searches,
+)
 
 IMAGES = 24
 # An update that the bound has shortened is searched at its sent length, or as near to it as this drift allows.
@@ -37,7 +45,7 @@ class Screen:
     """It works on images that no search sees."""
 
     def __init__(self, round: Round) -> None:
-        self._round, self._images = round, round.images[int(SEARCH_SHARE * len(round.images)) :][:IMAGES]
+        self._round, self._images = round, searched_and_unseen(round.images)[1][:IMAGES]
         self._network = frozen_copy(round.network, round.base)
         self._global = View(frozen_copy(round.network, round.base), self._images)
 
