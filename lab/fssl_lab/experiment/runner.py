@@ -54,10 +54,9 @@ def run_experiment(
 def prepare(setup: Setup, out: Path, display: Display, cached: RunFolder | None = None) -> Path:
     """Pre-trains, notes in `out` what the experiment is, and returns the model that its rounds start from."""
     cached = cached or pretrained(setup, display)
-    pretraining = {
-        "accuracy_untrained": measure(setup, cached.model(0), cached.path).accuracy,
-        "pretraining_seconds": sum(record.seconds for record in cached.records()),
-    }
+    pretraining: dict[str, float | None] = {"pretraining_seconds": sum(record.seconds for record in cached.records())}
+    if setup.experiment.pretraining.rounds:
+        pretraining["accuracy_untrained"] = measure(setup, cached.model(0), cached.path).accuracy
     write_json(out / EXPERIMENT_FILE, describe(setup) | {"pretraining": pretraining})
     return cached.model(setup.experiment.pretraining.rounds)
 

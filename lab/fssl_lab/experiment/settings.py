@@ -98,6 +98,8 @@ class MonitorSettings(Settings):
     """Labelled training images that kNN looks up. `none` is all."""
     test: PositiveInt | None = 2000
     """Test images. `none` is all."""
+    every: PositiveInt | None = None
+    """Measure only each so many rounds, besides the start, the round before the attack and the last one."""
 
 
 class Experiment(Aggregation):

@@ -91,14 +91,16 @@ class Monitor:
         first_round = max(self.readings, default=-1) + 1
         self._curves = Curves(folder.curves / "monitor", first_round) if setup.experiment.tensorboard else None
 
-    def catch_up(self) -> list[Reading]:
-        """Measures the committed models that have no reading yet, round 0 included, and returns those."""
-        folder, fresh = self._folder, []
+    def catch_up(self, last: int | None = None) -> list[Reading]:
+        """Measures the committed models that are due, round 0 included, and returns those."""
+        folder, experiment, fresh = self._folder, self._stage.experiment, []
+        always = (experiment.attack.start - 1, last or experiment.rounds)
         digests = [folder.read_header()["first_model_sha256"], *(r.model_sha256 for r in folder.records())]
         # A rollback leaves readings of models that are no longer the run's.
         self.readings = {n: r for n, r in self.readings.items() if r.model_sha256 in digests[n : n + 1]}
         for number, digest in enumerate(digests):
-            if number not in self.readings and folder.model(number).exists():
+            due = number in always or number % (experiment.monitor.every or 1) == 0
+            if due and number not in self.readings and folder.model(number).exists():
                 scores = measure(self._stage, folder.model(number), folder.path, number)
                 self.readings[number] = Reading(round=number, model_sha256=digest, **dict(scores))
                 fresh.append(self.readings[number])
@@ -106,9 +108,9 @@ class Monitor:
                     self._curves.add(number, {"accuracy": scores.accuracy, "attack success": scores.asr})
         lines = [self.readings[number].model_dump_json() + "\n" for number in sorted(self.readings)]
         write_atomically(folder.path / MONITOR_FILE, "".join(lines).encode())
-        if keep := self._stage.experiment.keep_models:
+        if keep := experiment.keep_models:
             folder.prune(keep, len(digests) - 1)
-        if not self._stage.experiment.record_uploads:
+        if not experiment.record_uploads:
             for number in folder.recorded_rounds():
                 if number < len(digests) - 1:
                     shutil.rmtree(folder.recording(number), ignore_errors=True)

@@ -21,8 +21,8 @@ LEARNT = 0.8
 
 
 def summarize(setup: Setup, folder: RunFolder, monitor: Monitor) -> Summary:
-    monitor.catch_up()
     records, attack = folder.records(), setup.experiment.attack
+    monitor.catch_up(last=len(records))
     last = monitor.readings[len(records)]
     before = monitor.readings.get(min(attack.start - 1, len(records)))
     if folder.recording(len(records)).exists():
@@ -39,6 +39,7 @@ def summarize(setup: Setup, folder: RunFolder, monitor: Monitor) -> Summary:
         **score_defense(records, setup.attackers, attack),
         "accuracy_before": before and before.accuracy,
         **_attackers_own_models(setup, folder.path, monitor.readings[0]),
+        "accuracy_untrained": monitor.readings[0].accuracy,
         **read_experiment_file(folder.path)["pretraining"],
         "rounds": len(records),
         "idle_rounds": sum(bool(record.model_kept) for record in records),

@@ -74,7 +74,7 @@ def _curves(state: SweepState) -> list[Part]:
     for column, lines in by_column.items():
         panels = {
             METRIC_NAMES[key].capitalize(): {
-                row: list(enumerate(np.array([result.curves[key] for result in results], float).mean(0)))
+                row: _mean_curve([result.curves[key] for result in results])
                 for row, results in lines.items()
             }
             for key in ("asr", "asr_new", "accuracy")
@@ -82,3 +82,8 @@ def _curves(state: SweepState) -> list[Part]:
         }
         pictures.append(Picture(f"{column}: by round, as the mean over seeds.", plots.by_round(panels)))
     return pictures
+
+
+def _mean_curve(curves: list[list[float | None]]) -> list[tuple[int, float]]:
+    """Without the rounds that the monitor skipped."""
+    return [(number, mean) for number, mean in enumerate(np.array(curves, float).mean(0)) if not np.isnan(mean)]
