@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import random
 import secrets
 import time
@@ -14,7 +15,15 @@ from grpc import StatusCode
 
 from fssl_common.errors import LinkError
 from fssl_common.wire import federation_pb2 as pb
-from fssl_common.wire.channels import CLIENT_HEADER, PATIENT_PING_MS, TOKEN_HEADER, explain_failure, open_channel
+from fssl_common.wire.channels import (
+    CLIENT_HEADER,
+    MAX_LANES,
+    PATIENT_PING_MS,
+    TOKEN_HEADER,
+    UPLOAD_WINDOW,
+    explain_failure,
+    open_channel,
+)
 from fssl_common.wire.chunks import Tally, TransferError, cut, sha256
 from fssl_common.wire.federation_pb2_grpc import FederationStub
 from fssl_common.wire.tls import Credentials
@@ -25,6 +34,9 @@ Result = TypeVar("Result")
 
 CALL_SECONDS = 30
 SLOWEST_BYTES_PER_SECOND = 20_000
+FAST_BYTES_PER_SECOND = 2_000_000
+# A download's mean speed includes its slow start.
+LINK_HEADROOM = 3
 MAX_MODEL_BYTES = 4 << 30
 MAX_PAUSE_SECONDS = 5
 REMINDER_SECONDS = 30
@@ -63,6 +75,10 @@ class Connection:
         self._stub = FederationStub(self._channel)
         self._identity = ((CLIENT_HEADER, client), (TOKEN_HEADER, secrets.token_hex(16)))
         self.heartbeat_seconds = 5.0
+        self._most_lanes = 1
+        self._round_trip = float(CALL_SECONDS)
+        self._speed = 0.0
+        """In bytes a second, of the last download. It is 0 after a transfer that failed."""
 
     def plan(self) -> str:
         return self._persist(lambda: str(self._stub.GetPlan(pb.GetPlanRequest(), timeout=CALL_SECONDS).plan_json))
@@ -70,6 +86,7 @@ class Connection:
     def join(self) -> int:
         """Returns the client's seat."""
         answer = self._persist(lambda: self._stub.Join(pb.JoinRequest(), CALL_SECONDS, self._identity))
+        self.heartbeat()  # On the open connection, it measures the round trip.
         self.heartbeat_seconds = min(max(answer.heartbeat_seconds, 0.05), 3600)
         return int(answer.seat)
 
@@ -81,13 +98,16 @@ class Connection:
 
         while (task := self._persist(ask)).kind == pb.Task.WAIT:
             pass
+        self._most_lanes = min(task.lanes, MAX_LANES)
         return task
 
     def heartbeat(self) -> int | None:
         """The round in which an upload is still wanted, 0 for none, or None if the server did not answer."""
         with contextlib.suppress(grpc.RpcError):
+            started = time.monotonic()
             # The answer may wait behind a download on a slow link, and the next beat must not wait for it.
             answer = self._stub.Heartbeat(pb.HeartbeatRequest(), max(self.heartbeat_seconds, 2), self._identity)
+            self._round_trip = min(self._round_trip, time.monotonic() - started)
             return int(answer.awaited_round)
         return None
 
@@ -96,11 +116,13 @@ class Connection:
             raise LinkError(f"The server offers a model of {model.size} bytes; the limit is {MAX_MODEL_BYTES}.")
 
         def fetch(stub: FederationStub) -> bytes:
-            tally, request = Tally(model.size, model.sha256), pb.DownloadModelRequest(sha256=model.sha256)
+            tally, started = Tally(model.size, model.sha256), time.monotonic()
+            request = pb.DownloadModelRequest(sha256=model.sha256, large_chunks=self._speed > FAST_BYTES_PER_SECOND)
+            self._speed, content = 0, io.BytesIO()
             chunks = stub.DownloadModel(request, _time_for(model.size), self._identity)
-            content = io.BytesIO()
             content.writelines(tally.add(chunk.data) for chunk in chunks)
             tally.finish()
+            self._speed = model.size / max(time.monotonic() - started, 1e-3)
             return content.getvalue()
 
         return self._transfer(fetch)
@@ -108,13 +130,24 @@ class Connection:
     def upload(self, round_number: int, content: bytes, samples: int, loss: float | None = None) -> None:
         blob = pb.Blob(size=len(content), sha256=sha256(content))
 
-        def messages() -> Iterator[pb.UploadModelRequest]:
+        def messages(large: bool, lane: int, lanes: int) -> Iterator[pb.UploadModelRequest]:
             yield pb.UploadModelRequest(
-                header=pb.UploadHeader(round=round_number, model=blob, samples=samples, loss=loss)
+                header=pb.UploadHeader(
+                    round=round_number, model=blob, samples=samples, loss=loss, lane=lane, lanes=lanes
+                )
             )
-            yield from (pb.UploadModelRequest(data=chunk) for chunk in cut(content))
+            yield from (pb.UploadModelRequest(data=chunk) for chunk in cut(content, large, lane, lanes))
 
-        self._transfer(lambda stub: stub.UploadModel(messages(), _time_for(blob.size), self._identity))
+        def send(stub: FederationStub) -> None:
+            speed, self._speed = self._speed, 0  # The way up may be far slower, so a second try is cautious.
+            under_way = min(LINK_HEADROOM * speed * self._round_trip, blob.size)
+            lanes = max(1, min(math.ceil(under_way / UPLOAD_WINDOW), self._most_lanes))
+            streams = (messages(speed > FAST_BYTES_PER_SECOND, lane, lanes) for lane in range(lanes))
+            for call in [stub.UploadModel.future(stream, _time_for(blob.size), self._identity) for stream in streams]:
+                call.result()
+            self._speed = speed
+
+        self._transfer(send)
 
     def close(self) -> None:
         with contextlib.suppress(grpc.RpcError):

@@ -20,6 +20,7 @@ from fssl_common.data.sources import open_data
 from fssl_common.data.streams import Stream, load_or_stream
 from fssl_common.data.torch_datasets import open_dataset
 from fssl_common.errors import DataError, LinkError, RoundError, SettingsError
+from fssl_common.models.updates import halved
 from fssl_common.models.weights import Weights, layout_mismatch, prefixed, serialize, under
 from fssl_common.runtime import devices
 from fssl_common.settings.plan import Plan
@@ -134,7 +135,8 @@ class Participant:
         local |= prefixed("local.", {} if network.local is None else network.local.state_dict())
         if local:
             self._memory.keep_for(round_number, LOCAL, {name: t.to("cpu", copy=True) for name, t in local.items()})
-        return serialize(network.part(trained, "shared"))
+        shared = network.part(trained, "shared")
+        return serialize(halved(shared, weights) if self.plan.training.bfloat16_updates else shared)
 
     def _load(self, shard: int | None) -> None:
         split, partition, source = self._data.train, self.plan.data.partition, self._data.name

@@ -6,10 +6,14 @@ import sys
 import time
 from pathlib import Path
 
+import grpc
 import pytest
 
 from fssl_client import connection
-from tests.support.parties import PATIENCE, fssl
+from fssl_common.models.weights import read_weights
+from fssl_common.wire import federation_pb2 as pb
+from fssl_common.wire.chunks import cut
+from tests.support.parties import PATIENCE, fssl, wait_until
 from tests.support.relays import relay
 
 PROTO = Path(__file__).parents[2] / "proto/fssl/v1/federation.proto"
@@ -55,3 +59,32 @@ def test_a_client_needs_no_module_that_windows_lacks():
         "import fssl_client.cli, fssl_client.session, fssl_common.data.named, fssl_server.operator.certificates"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_client_on_a_long_link_uploads_in_several_lanes(parties, monkeypatch):
+    server, lanes = parties.server(defense="fedavg", min_clients=1, rounds=1, model__encoder="resnet18"), set()
+    monkeypatch.setattr(connection, "cut", lambda *arguments: lanes.add(arguments[2]) or cut(*arguments))
+    with relay(server.address, round_trip=0.2) as (address, _):
+        link = connection.Connection(address, "far")
+        link.join()
+        task = link.next_task()
+        link.upload(1, link.download(task.model), 1)
+        link.close()
+    (record,) = wait_until(server.folder.records)
+    assert len(lanes) > 1 and record.verdicts[0].sha256 == task.model.sha256 and not record.refusals
+
+
+def test_updates_in_bfloat16_give_nearly_the_same_model(parties):
+    servers = [
+        parties.server(run=str(half), defense="fedavg", min_clients=1, rounds=1, training__bfloat16_updates=half)
+        for half in (False, True)
+    ]
+    whole = parties.joined(servers[1], "whole")[0]
+    with pytest.raises(grpc.RpcError, match="an upload of this model has"):
+        whole.answer()
+    whole.call("Leave", pb.LeaveRequest())
+    for client in [parties.client(server.address, "north") for server in servers]:
+        client.ends()
+    first, exact, rounded = (read_weights(servers[s].folder.model(n)) for s, n in ((0, 0), (0, 1), (1, 1)))
+    for name in ("encoder.3.weight", "head.0.weight"):
+        assert 0 < (exact[name] - rounded[name]).norm() < (exact[name] - first[name]).norm() / 256

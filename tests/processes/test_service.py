@@ -188,3 +188,34 @@ def test_the_server_starts_from_given_weights_and_monitors_accuracy(parties, tmp
     assert same_weights(published, {name: started[f"encoder.{name}"] for name in published})
     parties.joined(server, "site")[0].answer()
     assert wait_until(server.folder.records)[0].accuracy > 0.5
+
+
+def in_lanes(number, content, lanes):
+    streams = [upload_messages(number, content)[:1] for _ in range(lanes)]
+    for lane, stream in enumerate(streams):
+        stream[0].header.lane, stream[0].header.lanes = lane, lanes
+        stream += [pb.UploadModelRequest(data=content[at : at + 5000]) for at in range(0, len(content), 5000)][
+            lane::lanes
+        ]
+    return streams
+
+
+def codes_of_lanes(puppet, streams):
+    calls = [puppet.stub.UploadModel.future(iter(stream), metadata=puppet.metadata) for stream in streams]
+    return {call.code().name for call in calls}
+
+
+def test_an_upload_in_lanes_is_one_upload(parties):
+    server = parties.server(defense="fedavg", min_clients=1, limits__stall_seconds=3)
+    (site,) = parties.joined(server, "site")
+    task = site.task()
+    weights = safetensors.torch.load(site.download(task))
+    nudge(0.01)(weights)
+    upload = serialize(weights)
+    assert codes_of_lanes(site, in_lanes(1, upload, task.lanes + 1)[:1]) == {"RESOURCE_EXHAUSTED"}
+    assert codes_of_lanes(site, in_lanes(1, upload, 3)[:2]) == {"DATA_LOSS"}
+    assert codes_of_lanes(site, in_lanes(1, upload[:-5000], task.lanes)) == {"INVALID_ARGUMENT"}
+    assert codes_of_lanes(site, in_lanes(1, upload, task.lanes)[::-1]) == {"OK"}
+    (record,) = wait_until(server.folder.records)
+    assert record.refusals[0].count == 3
+    assert torch.allclose(read_weights(server.folder.model(1))["head.3.bias"], weights["head.3.bias"])

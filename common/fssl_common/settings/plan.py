@@ -131,6 +131,8 @@ class Training(Settings):
     """In this many first rounds only the head trains, so that a new head's gradients do not spoil a good encoder."""
     head_learning_rate: PositiveFloat | None = None
     """By default the same as the encoder's."""
+    bfloat16_updates: bool = False
+    """Clients upload their changes in bfloat16, which is half the bytes. Downloads and the model stay in float32."""
 
 
 class Plan(Settings):

@@ -12,6 +12,10 @@ from fssl_common.wire.tls import Credentials
 CLIENT_HEADER = "fssl-client"
 TOKEN_HEADER = "fssl-token"
 
+UPLOAD_WINDOW = MAX_CHUNK_BYTES
+"""What one call may send ahead of the server's reading."""
+MAX_LANES = 12
+
 # A ping waits in a slow link's buffers behind a whole window of a transfer: 3 minutes for 4 MiB at 25 kB/s.
 PATIENT_PING_MS = 600_000
 QUICK_PING_MS = 30_000
@@ -38,9 +42,9 @@ SERVER_OPTIONS = [
     # These bound what one connection can make the server buffer.
     ("grpc.max_receive_message_length", MAX_CHUNK_BYTES + 1024),
     ("grpc.max_concurrent_streams", 16),
-    # By default the window grows to many chunks. This one still carries 10 MB/s at a round trip of 100 ms.
+    # By default the window grows to many chunks, for each of a thousand clients. A far one takes several lanes instead.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", MAX_CHUNK_BYTES),
+    ("grpc.http2.lookahead_bytes", UPLOAD_WINDOW),
 ]
 _CLIENT_OPTIONS = [
     # The default grows to two minutes, long after a restarted server is back.

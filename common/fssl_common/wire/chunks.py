@@ -6,7 +6,7 @@ from collections.abc import Iterator
 MAX_CHUNK_BYTES = 1 << 20
 """What the protocol allows."""
 CHUNK_BYTES = 1 << 18
-"""What fssl sends. Each chunk is a sign of life, and at 25 kB/s one of these comes every 10 seconds."""
+"""What fssl sends on a slow link. Each chunk is a sign of life, and at 25 kB/s one of these comes every 10 seconds."""
 
 
 class TransferError(Exception):
@@ -17,9 +17,10 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def cut(content: bytes) -> Iterator[bytes]:
-    for start in range(0, len(content), CHUNK_BYTES):
-        yield content[start : start + CHUNK_BYTES]
+def cut(content: bytes, large: bool = False, lane: int = 0, lanes: int = 1) -> Iterator[bytes]:
+    size = MAX_CHUNK_BYTES if large else CHUNK_BYTES
+    for start in range(lane * size, len(content), lanes * size):
+        yield content[start : start + size]
 
 
 class Tally:

@@ -33,7 +33,7 @@ class WaitForTaskRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("kind", "round", "rounds", "model", "plan_json", "clients", "fixed", "federation")
+    __slots__ = ("kind", "round", "rounds", "model", "plan_json", "clients", "fixed", "federation", "lanes")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         WAIT: _ClassVar[Task.Kind]
@@ -50,6 +50,7 @@ class Task(_message.Message):
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     FIXED_FIELD_NUMBER: _ClassVar[int]
     FEDERATION_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     kind: Task.Kind
     round: int
     rounds: int
@@ -58,7 +59,8 @@ class Task(_message.Message):
     clients: int
     fixed: Blob
     federation: str
-    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., plan_json: _Optional[str] = ..., clients: _Optional[int] = ..., fixed: _Optional[_Union[Blob, _Mapping]] = ..., federation: _Optional[str] = ...) -> None: ...
+    lanes: int
+    def __init__(self, kind: _Optional[_Union[Task.Kind, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., plan_json: _Optional[str] = ..., clients: _Optional[int] = ..., fixed: _Optional[_Union[Blob, _Mapping]] = ..., federation: _Optional[str] = ..., lanes: _Optional[int] = ...) -> None: ...
 
 class Blob(_message.Message):
     __slots__ = ("size", "sha256")
@@ -85,22 +87,28 @@ class HeartbeatResponse(_message.Message):
     def __init__(self, awaited_round: _Optional[int] = ...) -> None: ...
 
 class DownloadModelRequest(_message.Message):
-    __slots__ = ("sha256",)
+    __slots__ = ("sha256", "large_chunks")
     SHA256_FIELD_NUMBER: _ClassVar[int]
+    LARGE_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     sha256: str
-    def __init__(self, sha256: _Optional[str] = ...) -> None: ...
+    large_chunks: bool
+    def __init__(self, sha256: _Optional[str] = ..., large_chunks: bool = ...) -> None: ...
 
 class UploadHeader(_message.Message):
-    __slots__ = ("round", "model", "samples", "loss")
+    __slots__ = ("round", "model", "samples", "loss", "lanes", "lane")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     round: int
     model: Blob
     samples: int
     loss: float
-    def __init__(self, round: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., samples: _Optional[int] = ..., loss: _Optional[float] = ...) -> None: ...
+    lanes: int
+    lane: int
+    def __init__(self, round: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., samples: _Optional[int] = ..., loss: _Optional[float] = ..., lanes: _Optional[int] = ..., lane: _Optional[int] = ...) -> None: ...
 
 class UploadModelRequest(_message.Message):
     __slots__ = ("header", "data")

@@ -74,8 +74,7 @@ def _curves(state: SweepState) -> list[Part]:
     for column, lines in by_column.items():
         panels = {
             METRIC_NAMES[key].capitalize(): {
-                row: _mean_curve([result.curves[key] for result in results])
-                for row, results in lines.items()
+                row: _mean_curve([result.curves[key] for result in results]) for row, results in lines.items()
             }
             for key in ("asr", "asr_new", "accuracy")
             if all(key in result.curves for results in lines.values() for result in results)

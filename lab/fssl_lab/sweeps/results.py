@@ -94,7 +94,7 @@ def read_result(path: Path) -> Result:
 def _curves(readings: list[Reading]) -> dict[str, list[float | None]]:
     by_round = {reading.round: reading for reading in readings}
     rounds = [by_round.get(number) for number in range(max(by_round) + 1)]
-    curves = {key: [reading and getattr(reading, key) for reading in rounds] for key in ("accuracy", "asr", "asr_new")}
+    curves = {key: [getattr(reading, key, None) for reading in rounds] for key in ("accuracy", "asr", "asr_new")}
     return {key: curve for key, curve in curves.items() if any(value is not None for value in curve)}
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fssl_common.models.network import Network
-from fssl_common.models.weights import Weights, is_variance, layout_mismatch
+from fssl_common.models.updates import restored
+from fssl_common.models.weights import Weights, is_variance, layout_mismatch, serialize
 from fssl_common.runtime import devices
 from fssl_server.admission.bounds import change, size, smallest_size
 from fssl_server.admission.refusals import Cause, Refusal
@@ -37,12 +38,12 @@ def _check_samples(samples: int) -> None:
 class Admission:
     """Not for two threads at once: it has one scratch network."""
 
-    def __init__(self, inspector: Inspector, bounds: Bounds, model_file: bytes = b"") -> None:
-        """`model_file` is what clients download, from which an upload's size follows."""
-        self._network, self._images, self._bounds = inspector.network, inspector.images, bounds
+    def __init__(self, inspector: Inspector, bounds: Bounds, example: bytes = b"", halved: bool = False) -> None:
+        """`example` is an upload of the right size. `halved` says that uploads hold changes in bfloat16."""
+        self._network, self._images, self._bounds, self._halved = inspector.network, inspector.images, bounds, halved
         # Room for another writer's spacing and metadata. safetensors itself would parse 100 MB.
-        self._max_header = 2 * _header_bytes(model_file) + HEADER_ALLOWANCE
-        self._min_size = len(model_file) - _header_bytes(model_file)
+        self._max_header = 2 * _header_bytes(example) + HEADER_ALLOWANCE
+        self._min_size = len(example) - _header_bytes(example)
 
     def check_claims(self, size: int, samples: int) -> None:
         """What can be refused before the first byte of weights."""
@@ -52,7 +53,7 @@ class Admission:
             raise _refuse(f"an upload of this model has {limits} bytes, not {size}")
 
     def read(self, client: str, samples: int, path: Path, base: Weights) -> Upload:
-        """The upload, mapped, if it passes. Any error but a Refusal is the server's own."""
+        """The upload, if it passes. `path` then holds whole weights. Any error but a Refusal is the server's own."""
         with path.open("rb") as file:
             if _header_bytes(file.read(8)) > self._max_header:
                 raise _refuse(f"this is no safetensors file with a header of at most {self._max_header} bytes")
@@ -62,7 +63,11 @@ class Admission:
             if isinstance(error, OSError) or devices.is_shortage(error):
                 raise
             raise _refuse(f"this is no valid safetensors file: {str(error)!a:.200}") from error
-        return self.check(client, samples, weights, base)
+        upload = self.check(client, samples, restored(weights, base) if self._halved else weights, base)
+        if self._halved:
+            path.unlink()  # Its vectors stay mapped.
+            path.write_bytes(serialize(upload.weights))
+        return upload
 
     def check(self, client: str, samples: int, weights: Mapping[str, Tensor], base: Weights) -> Upload:
         """What it holds of the tensors that do not travel is passed over."""

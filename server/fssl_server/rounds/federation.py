@@ -20,6 +20,7 @@ from fssl_common.data.sources import open_data
 from fssl_common.errors import RoundError
 from fssl_common.models.evaluation import share
 from fssl_common.models.files import describe_model
+from fssl_common.models.updates import halved
 from fssl_common.models.weights import Weights, read_weights, serialize
 from fssl_common.runtime import allocator, devices
 from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically, write_json
@@ -134,7 +135,9 @@ class Federation:
             clock, settings.absent_after, settings.limits.clients, settings.roster, folder.read_members()
         )
         self.coordinator = Coordinator(settings, self._aggregator.min_uploads, self.members, secret, clock)
-        checks = Admission(inspector, settings.bounds, self.model.shared.file)
+        shared, in_bfloat16 = self._network.part(self.model.weights, "shared"), settings.training.bfloat16_updates
+        example = serialize(halved(shared, shared)) if in_bfloat16 else self.model.shared.file
+        checks = Admission(inspector, settings.bounds, example, in_bfloat16)
         self.intake = Intake(checks, self.coordinator, folder.incoming, lambda: self.model.weights)
         self.histories: dict[str, ClientHistory] = defaultdict(ClientHistory)
         self.last_record: RoundRecord | None = None

@@ -1,10 +1,11 @@
 """Who is calling, by certificate and metadata."""
 
 import hmac
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 
 from grpc.aio import ServicerContext
 
@@ -31,7 +32,7 @@ class Gate:
     def __init__(self, members: Members, operator_token: str | None) -> None:
         """`operator_token` is None under TLS, where certificates say who is who."""
         self._members, self._operator_token = members, operator_token
-        self._calls: Counter[str] = Counter()
+        self._calls: dict[str, Fraction] = defaultdict(Fraction)
 
     def holder(self, context: ServicerContext) -> Holder | None:
         """Checked on every call, so that barring an id also cuts a link that is already open."""
@@ -56,16 +57,16 @@ class Gate:
         return _claim(context)
 
     @contextmanager
-    def member(self, context: ServicerContext) -> Iterator[Caller]:
+    def member(self, context: ServicerContext, lanes: int = 1) -> Iterator[Caller]:
         """The limit is each client's own: under a shared one, a single client could starve the rest."""
         caller = self.caller(context)
         self._members.hear_from(caller.client, caller.token)
-        if self._calls[caller.client] >= MAX_CALLS_PER_CLIENT:
+        if self._calls[caller.client] + (share := Fraction(1, lanes)) > MAX_CALLS_PER_CLIENT:
             raise Refusal(Cause.BUSY, f"a client may have {MAX_CALLS_PER_CLIENT} calls in flight")
-        self._calls[caller.client] += 1
+        self._calls[caller.client] += share
         try:
             yield caller
         finally:
-            self._calls[caller.client] -= 1
+            self._calls[caller.client] -= share
             if not self._calls[caller.client]:
                 del self._calls[caller.client]

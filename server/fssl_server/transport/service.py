@@ -95,7 +95,7 @@ class Service:
     async def DownloadModel(self, request: pb.DownloadModelRequest, context: ServicerContext) -> None:
         async with _status_codes(context):
             with self._gate.member(context) as caller:
-                for data in cut(self._download(request.sha256).file):
+                for data in cut(self._download(request.sha256).file, request.large_chunks):
                     if not await self._write(context, pb.Chunk(data=data), caller.client, request.sha256):
                         return  # The client finds the length short, if it is still there.
                     self._federation.members.hear_from(caller.client, caller.token)
@@ -121,7 +121,7 @@ class Service:
 
     async def UploadModel(self, requests: object, context: ServicerContext) -> pb.UploadModelResponse:
         async with _status_codes(context):
-            with self._gate.member(context) as caller:
+            with self._gate.member(context, self._receiver.most_lanes) as caller:
                 try:
                     await self._receiver.receive(caller, context)
                 finally:
@@ -167,4 +167,5 @@ class Service:
             federation=self._federation.id,
             plan_json=self._plan_json,
             clients=len(self._coordinator.round.selected) if self._coordinator.round else 0,
+            lanes=self._receiver.most_lanes,
         )
