@@ -3,6 +3,7 @@
 import fnmatch
 import math
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -82,6 +83,10 @@ class Task(Plugin):
         """A new one for each round. `parameters` are as PyTorch's optimizers take them."""
         kind = torch.optim.AdamW if self.plan.training.adamw else torch.optim.Adam
         return kind(parameters, learning_rate, weight_decay=self.plan.training.weight_decay, fused=True)
+
+    def relative_rate(self, name: str) -> float:
+        """Multiplies the learning rate of the parameter with this name."""
+        return 1
 
     def make_local(self, network: Network) -> nn.Module | None:
         """What stays at a client from round to round, as `network.local`: a momentum encoder, or a queue."""
@@ -177,9 +182,16 @@ class Task(Plugin):
         in_encoder = set(encoder)
         others = [tensor for tensor in trained.parameters() if tensor.requires_grad and tensor not in in_encoder]
         head_only = bool(others) and round_number is not None and round_number <= (training.head_rounds or 0)
-        wanted, head_rate = others if head_only else encoder + others, training.head_learning_rate
-        groups = [{"params": [] if head_only else encoder}, {"params": others, "lr": head_rate}]
-        optimizer = self.optimizer(groups if head_rate else wanted, training.learning_rate)
+        wanted, names = others if head_only else encoder + others, {t: n for n, t in network.named_parameters()}
+        by_rate: dict[float, list[Tensor]] = defaultdict(list)
+        for tensor in wanted:
+            rate = (tensor not in in_encoder and training.head_learning_rate) or training.learning_rate
+            by_rate[rate * self.relative_rate(names.get(tensor, "local"))].append(tensor)
+        groups = [{"params": tensors, "lr": rate} for rate, tensors in by_rate.items()]
+        # A task's own optimizer may set other rates, which a group's would overrule.
+        optimizer = self.optimizer(
+            wanted if list(by_rate) == [training.learning_rate] else groups, training.learning_rate
+        )
         rates = [group["lr"] for group in optimizer.param_groups]
         total, step = torch.zeros((), device=network.device), 0
         for step, batch in enumerate(self.batches(examples, generator, epochs, on_step), 1):

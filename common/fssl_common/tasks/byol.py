@@ -8,27 +8,24 @@ from fssl_common.data.images import Examples
 from fssl_common.models.network import Network
 from fssl_common.settings.plan import Share
 from fssl_common.tasks.batches import OnStep
-from fssl_common.tasks.simsiam import prediction_loss
-from fssl_common.tasks.two_views import TwoViews, follow, follower_of, project
+from fssl_common.tasks.simsiam import Predicting, prediction_loss
+from fssl_common.tasks.two_views import Follower, follow, follower_of, project
 
 
-class _Local(nn.Module):
-    last_round: Tensor
+class _Local(Follower):
     scale: Tensor
     """FedEMA's lambda, or 0 until it is set."""
 
     def __init__(self, network: Network, keeps_own: bool) -> None:
-        super().__init__()
-        self.target = follower_of(network)
+        super().__init__(network)
         self.own = follower_of(network) if keeps_own else None
-        self.register_buffer("last_round", torch.tensor(-1))
         self.register_buffer("scale", torch.zeros(()))
 
 
-class Byol(TwoViews):
+class Byol(Predicting):
     """Predicts what a slowly following copy of the model makes of the other view (Grill et al., 2020)."""
 
-    momentum: Share = 0.99
+    momentum: Share = 0.9
     """The share of that copy which stays in each step. Each client keeps its own copy."""
     fedema: float | None = Field(default=None, gt=0, le=1)
     """A client starts a round with about this share of its own last model (FedEMA's tau; Zhuang et al., 2022)."""
@@ -58,20 +55,16 @@ class Byol(TwoViews):
         round_number: int | None = None,
     ) -> Tensor:
         local = _local(network)
-        if local.own is not None and round_number is not None:
-            self._blend(network, local, local.own, round_number)
+        if round_number is not None and not local.catch_up(network, round_number) and local.own is not None:
+            self._blend(network, local, local.own)
         loss = super().train(network, examples, generator, epochs, on_step, round_number)
         if local.own is not None and round_number is not None:
             local.own.load_state_dict(network.state_dict())
-            local.last_round.fill_(round_number)
         return loss
 
     @torch.no_grad()
-    def _blend(self, network: Network, local: _Local, own: Network, round_number: int) -> None:
+    def _blend(self, network: Network, local: _Local, own: Network) -> None:
         """The further the global model has diverged from the client's own, the more of its own it keeps."""
-        if local.last_round != round_number - 1:
-            local.target.load_state_dict(network.state_dict())
-            return
         pairs = zip(network.encoder.parameters(), own.encoder.parameters(), strict=True)
         divergence = torch.stack([(theirs - ours).norm() for theirs, ours in pairs]).norm()
         if not local.scale and divergence:

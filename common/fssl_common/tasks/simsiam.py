@@ -1,6 +1,7 @@
 from collections import OrderedDict
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,7 +15,20 @@ def prediction_loss(predictions: Tensor, targets: Tensor) -> Tensor:
     return 2 - 2 * functional.cosine_similarity(predictions, targets.detach().roll(len(targets) // 2, 0)).mean()
 
 
-class SimSiam(TwoViews):
+class Predicting(TwoViews):
+    """With no negatives, a projector that learns freely keeps a few easy features, and the encoder learns no more."""
+
+    projector_rate: PositiveFloat = 0.05
+    """Multiplies the learning rate in the head's first part."""
+    predictor_rate: PositiveFloat = 10
+    """Multiplies it in the head's second part."""
+
+    def relative_rate(self, name: str) -> float:
+        parts = {"head.projector.": self.projector_rate, "head.predictor.": self.predictor_rate}
+        return next((rate for part, rate in parts.items() if name.startswith(part)), 1)
+
+
+class SimSiam(Predicting):
     """One view's projection is predicted from the other's, with no negatives (Chen and He, 2021)."""
 
     def make_head(self, features: int) -> nn.Module:

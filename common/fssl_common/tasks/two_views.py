@@ -42,6 +42,24 @@ def project(network: Network, views: Tensor, head: nn.Module) -> Tensor:
     return projections.float()
 
 
+class Follower(nn.Module):
+    """A client's slowly following copy of the model."""
+
+    last_round: Tensor
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.target = follower_of(network)
+        self.register_buffer("last_round", torch.tensor(-1))
+
+    def catch_up(self, network: Network, round_number: int) -> bool:
+        """After a round that the client missed, the copy would pull the model back. So it starts anew, and says so."""
+        if missed := int(self.last_round) != round_number - 1:
+            self.target.load_state_dict(network.state_dict())
+        self.last_round.fill_(round_number)
+        return missed
+
+
 def follower_of(network: Network) -> Network:
     return copy.deepcopy(network).requires_grad_(False)
 

@@ -48,7 +48,7 @@ def test_each_view_predicts_the_others_target(name):
 
 def test_moco_picks_each_key_from_the_queue_and_then_adds_it():
     task, network = ready("moco", queue_length=10)
-    keyed, queue = network.local.key_network, network.local.queue.tolist()
+    keyed, queue = network.local.target, network.local.queue.tolist()
     keyed.load_state_dict(perturbed(network.snapshot(), 1))
     first, second = task.views(BATCH, devices.generator(CPU, 0)).chunk(2)
     queries, keys = network.eval().head(network(first)).tolist(), keyed.eval().head(keyed(second))
@@ -62,14 +62,42 @@ def test_moco_picks_each_key_from_the_queue_and_then_adds_it():
     torch.testing.assert_close(network.local.queue, torch.cat([functional.normalize(keys), torch.tensor(queue[:4])]))
 
 
-@pytest.mark.parametrize(("name", "part"), [("byol", "target"), ("moco", "key_network")])
-def test_the_copy_follows_by_its_momentum(name, part):
+@pytest.mark.parametrize("name", ["byol", "moco"])
+def test_the_copy_follows_by_its_momentum(name):
     task, network = ready(name, momentum=0.75)
     before = network.encoder[0].weight.detach().clone()
     task.train(network, BATCH, devices.generator(CPU, 0))
     expected = 0.75 * before + 0.25 * network.encoder[0].weight
-    torch.testing.assert_close(getattr(network.local, part).encoder[0].weight, expected)
+    torch.testing.assert_close(network.local.target.encoder[0].weight, expected)
     assert not torch.equal(before, expected) and not any("local" in name for name in network.state_dict())
+
+
+@pytest.mark.parametrize("name", ["byol", "moco"])
+def test_the_copy_starts_anew_only_after_a_missed_round(name):
+    task, network = ready(name)
+
+    def starts_anew(number):
+        network.load_state_dict(perturbed(network.snapshot(), number))
+        task.train(network, BATCH, devices.generator(CPU, 0), epochs=0, round_number=number)
+        return torch.equal(network.local.target.encoder[0].weight, network.encoder[0].weight)
+
+    assert [starts_anew(number) for number in (1, 2, 4, 5)] == [True, False, True, False]
+
+
+def test_moco_fills_its_queue_before_its_first_step():
+    task, network = ready("moco", queue_length=4)
+    random_keys = network.local.queue
+    task.train(network, BATCH, devices.generator(CPU, 0), epochs=0, round_number=1)
+    assert network.local.queue.shape == (4, 64) and not torch.isin(network.local.queue, random_keys).any()
+
+
+def test_the_projector_learns_slowly_and_the_predictor_quickly():
+    task, network = ready("simsiam")
+    first = network.snapshot()
+    task.train(network, BATCH, devices.generator(CPU, 0))
+    names = ("encoder.0.weight", "head.projector.0.weight", "head.predictor.0.weight")
+    steps = [float((network.snapshot()[name] - first[name]).abs().max()) for name in names]
+    assert steps == pytest.approx([0.002, 0.0001, 0.02], rel=0.01)
 
 
 def test_fedema_keeps_more_of_its_own_model_the_further_the_global_one_has_diverged():
