@@ -119,6 +119,8 @@ class Training(Settings):
     """The most images in a step. An epoch's batches are equally large, and no image is dropped."""
     learning_rate: PositiveFloat = 0.002
     """Of the task's optimizer, which starts afresh each round: Adam, or SGD for `supervised`."""
+    relative_learning_rate: PositiveFloat | None = None
+    """In its place for the encoder: this share of the usual size of the encoder's weights, rounded to one digit."""
     weight_decay: float = Field(default=1e-6, ge=0)
     """Of that optimizer."""
     adamw: bool = False

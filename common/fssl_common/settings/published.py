@@ -8,9 +8,11 @@ from typing import Any
 from fssl_common import registry
 from fssl_common.errors import DataError
 from fssl_common.settings.hub import HUB_OWNER, is_hub_name
-from fssl_common.settings.layers import Tree, flatten, merge, read_toml
+from fssl_common.settings.layers import Tree, flatten, merge, nest, read_toml
 
 LARGEST_DEFAULT_SIZE = 224
+# Values of training.relative_learning_rate. A step moves a transformer's output most, and an adapter's least.
+CONVOLUTIONAL_RATE, TRANSFORMER_RATE, ADAPTER_RATE = 4e-4, 1e-4, 4e-3
 
 
 def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, Any]) -> Tree:
@@ -32,6 +34,10 @@ def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, An
     with contextlib.suppress(DataError):  # A file of fssl's own knows its preprocessing.
         own = read_description(Path(weights).expanduser()).get("model", {})
         model |= {key: own[key] for key in ("mean", "std", "image_size") if key in own}
-    if "pretraining" in defaults:
-        recipe["pretraining"] = {"training": recipe["training"]}
+    share = TRANSFORMER_RATE if config and config.fixed_input_size else CONVOLUTIONAL_RATE
+    share = share if values.get("model.lora") in (None, "none") else ADAPTER_RATE
+    chosen, training = flatten(merge(*given)), recipe["training"]
+    for table in ("training", "pretraining.training")[: 1 + ("pretraining" in defaults)]:
+        relative = {} if f"{table}.learning_rate" in chosen else {"relative_learning_rate": share}
+        recipe = merge(recipe, nest({table: training | relative}))
     return merge(sized, defaults, recipe, {"model": model})

@@ -183,9 +183,10 @@ class Task(Plugin):
         others = [tensor for tensor in trained.parameters() if tensor.requires_grad and tensor not in in_encoder]
         head_only = bool(others) and round_number is not None and round_number <= (training.head_rounds or 0)
         wanted, names = others if head_only else encoder + others, {t: n for n, t in network.named_parameters()}
+        encoder_rate = _encoder_rate(training, network)
         by_rate: dict[float, list[Tensor]] = defaultdict(list)
         for tensor in wanted:
-            rate = (tensor not in in_encoder and training.head_learning_rate) or training.learning_rate
+            rate = encoder_rate if tensor in in_encoder else training.head_learning_rate or training.learning_rate
             by_rate[rate * self.relative_rate(names.get(tensor, "local"))].append(tensor)
         groups = [{"params": tensors, "lr": rate} for rate, tensors in by_rate.items()]
         # A task's own optimizer may set other rates, which a group's would overrule.
@@ -205,6 +206,15 @@ class Task(Plugin):
             with torch.no_grad():
                 self.after_step(network)
         return total / max(1, step)
+
+
+def _encoder_rate(training: Training, network: Network) -> float:
+    """Adam's steps are as long as its rate, and some published weights are sixteen times as large as others."""
+    if not training.relative_learning_rate:
+        return training.learning_rate
+    matrices = (t.detach() for name, t in network.encoder.named_parameters() if t.ndim > 1 and not is_adapter(name))
+    usual = float(torch.stack([matrix.square().mean().sqrt() for matrix in matrices]).median())
+    return float(f"{training.relative_learning_rate * usual:.0e}")  # Rounded, so that it stays from round to round.
 
 
 def rate_factor(training: Training, round_number: int, step: int) -> float:

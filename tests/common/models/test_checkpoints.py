@@ -8,16 +8,18 @@ import pytest
 import timm
 import torch
 
+from fssl_common.data.images import Examples
 from fssl_common.errors import DataError, SettingsError
 from fssl_common.models.files import load_into, read_plan
 from fssl_common.models.network import build_network
 from fssl_common.models.weights import prefixed, serialize
+from fssl_common.runtime import devices
 from fssl_common.settings.plan import ModelSettings
 from fssl_common.tasks import task_of
 from fssl_lab.experiment.settings import load_experiment
 from fssl_server.settings import server_settings
 from tests.support.parties import fssl
-from tests.support.rounds import perturbed, same_weights
+from tests.support.rounds import CPU, images, perturbed, same_weights
 from tests.support.runs import run_here
 
 PUBLISHED = timm.create_model("test_resnet").state_dict()
@@ -93,12 +95,30 @@ def test_published_weights_bring_their_architecture_preprocessing_and_a_gentle_r
     vit = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
     settings = server_settings({"initial_weights": vit, "training": {"epochs": 3}})
     assert (settings.model.encoder, settings.model.image_size) == ("timm:vit_tiny_patch16_224", 224)
-    assert settings.model.mean == (0.5,) * 3 and task_of(settings.plan).temperature == 0.1
-    assert (settings.training.epochs, settings.training.learning_rate) == (3, 3e-5)
+    assert settings.model.mean == (0.5,) * 3 and task_of(settings.plan).augmentation.flip == 0
+    assert (settings.training.epochs, settings.training.learning_rate) == (3, 1e-4)
     experiment = load_experiment("cpu", {"initial_weights": vit, "task": "byol"})
-    assert experiment.pretraining.training.learning_rate == 3e-5 and experiment.task.own.keys() == {"augmentation"}
+    assert experiment.pretraining.training.learning_rate == 1e-4 and experiment.task.own.keys() == {"augmentation"}
     assert load_experiment("adapt").model.image_size == 64
     assert server_settings({"model": {"encoder": "timm:resnet18"}}).training.learning_rate > 1e-3
+
+
+@pytest.mark.parametrize("given", [{}, {"learning_rate": 0.003}])
+def test_the_rate_follows_the_size_of_published_weights_unless_one_is_given(given):
+    values = {"initial_weights": "timm/test_resnet.r160_in1k", "model": {"image_size": 32}}
+    task = task_of(server_settings(values | {"training": given | {"warmup_steps": 1}}).plan)
+
+    def first_step(scale):
+        network = task.make_network(CPU)
+        for tensor in network.encoder.parameters():
+            tensor.data = tensor.sign() * scale if tensor.ndim > 1 else torch.ones_like(tensor)
+        before = network.encoder.conv1[0].weight.detach().clone()
+        task.train(
+            network, Examples(images(4).repeat(1, 1, 2, 2), torch.zeros(4)), devices.generator(CPU, 0), round_number=2
+        )
+        return float((network.encoder.conv1[0].weight.detach() - before).abs().max())
+
+    assert [first_step(0.05), first_step(0.2)] == pytest.approx([0.003, 0.003] if given else [2e-5, 8e-5], rel=0.02)
 
 
 def test_only_the_server_fetches_weights_and_never_for_a_mistyped_file(tmp_path, monkeypatch):
