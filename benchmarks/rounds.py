@@ -49,12 +49,16 @@ def wait_for(server, address):
         time.sleep(0.1)
 
 
+def server_flags(run_dir, address, defense, uploads, rounds):
+    settings = {"model.encoder": "resnet18", "data.name": "private", "inspection.data": "noise", "keep_models": "none"}
+    flags = ["--run-dir", run_dir, "--listen", address, "--rounds", rounds, "--min-clients", uploads]
+    return [*flags, "--defense", defense, "--device", "cpu", *(f"--set={key}={v}" for key, v in settings.items())]
+
+
 def ours(setup, defense, uploads, rounds, decode=False):
     """Returns the rounds' records and ends, and the server's peak memory. Ten processes hold all the clients."""
     folder, address = RunFolder(setup.folder / "run"), free_address()
-    settings = {"model.encoder": "resnet18", "data.name": "private", "inspection.data": "noise", "keep_models": "none"}
-    flags = ["--run-dir", folder.path, "--listen", address, "--rounds", rounds, "--min-clients", uploads]
-    flags += ["--defense", defense, "--device", "cpu", *(f"--set={key}={value}" for key, value in settings.items())]
+    flags = server_flags(folder.path, address, defense, uploads, rounds)
     with processes() as start:
         server = start(sys.executable, "-m", "fssl_server", *flags, **SILENT)
         peaks = Peaks(server)
@@ -92,9 +96,9 @@ def against_flower(setup):
     address = free_address()
     bare_server = [*PARTIES, "bare-server", address, model, CLIENTS, rounds]
     bare = theirs(bare_server, [*PARTIES, "bare-client", address, rounds], address)
-    yield Row("a round", between(ends), "Flower", flower.seconds, at_most=0.5)
+    yield Row("a round", between(ends), "Flower", flower.seconds, at_most=0.33)
     yield Row("a round", between(ends), "bare gRPC with SHA-256", bare.seconds)
-    yield Row("the server's peak memory", peaks.resident, "Flower", flower.peaks.resident, "MB", 0.4)
+    yield Row("the server's peak memory", peaks.resident, "Flower", flower.peaks.resident, "MB", 0.25)
 
 
 def with_more_uploads(setup):

@@ -115,17 +115,18 @@ class Connection:
         if model.size > MAX_MODEL_BYTES:
             raise LinkError(f"The server offers a model of {model.size} bytes; the limit is {MAX_MODEL_BYTES}.")
 
-        def fetch(stub: FederationStub) -> bytes:
+        def fetch() -> bytes:
             tally, started = Tally(model.size, model.sha256), time.monotonic()
             request = pb.DownloadModelRequest(sha256=model.sha256, large_chunks=self._speed > FAST_BYTES_PER_SECOND)
             self._speed, content = 0, io.BytesIO()
-            chunks = stub.DownloadModel(request, _time_for(model.size), self._identity)
-            content.writelines(tally.add(chunk.data) for chunk in chunks)
+            with self._for_a_transfer() as stub:
+                chunks = stub.DownloadModel(request, _time_for(model.size), self._identity)
+                content.writelines(tally.add(chunk.data) for chunk in chunks)
             tally.finish()
             self._speed = model.size / max(time.monotonic() - started, 1e-3)
             return content.getvalue()
 
-        return self._transfer(fetch)
+        return self._persist(fetch)
 
     def upload(self, round_number: int, content: bytes, samples: int, loss: float | None = None) -> None:
         blob = pb.Blob(size=len(content), sha256=sha256(content))
@@ -138,30 +139,32 @@ class Connection:
             )
             yield from (pb.UploadModelRequest(data=chunk) for chunk in cut(content, large, lane, lanes))
 
-        def send(stub: FederationStub) -> None:
+        def send() -> None:
             speed, self._speed = self._speed, 0  # The way up may be far slower, so a second try is cautious.
             under_way = min(LINK_HEADROOM * speed * self._round_trip, blob.size)
             lanes = max(1, min(math.ceil(under_way / UPLOAD_WINDOW), self._most_lanes))
-            streams = (messages(speed > FAST_BYTES_PER_SECOND, lane, lanes) for lane in range(lanes))
-            for call in [stub.UploadModel.future(stream, _time_for(blob.size), self._identity) for stream in streams]:
-                call.result()
+            # Where the window is the limit, chunks that fill it would make the lanes wait for each other.
+            large = speed > FAST_BYTES_PER_SECOND and under_way < UPLOAD_WINDOW
+            streams = [messages(large, lane, lanes) for lane in range(lanes)]
+            with contextlib.ExitStack() as stack:
+                uploads = [stack.enter_context(self._for_a_transfer()).UploadModel for _ in streams]
+                pairs = zip(uploads, streams, strict=True)
+                for call in [upload.future(stream, _time_for(blob.size), self._identity) for upload, stream in pairs]:
+                    call.result()
             self._speed = speed
 
-        self._transfer(send)
+        self._persist(send)
 
     def close(self) -> None:
         with contextlib.suppress(grpc.RpcError):
             self._stub.Leave(pb.LeaveRequest(), 2, self._identity)
         self._channel.close()
 
-    def _transfer(self, call: Callable[[FederationStub], Result]) -> Result:
-        """On a connection of its own, where heartbeats do not queue behind it and pings may take long."""
-
-        def on_a_new_connection() -> Result:
-            with open_channel(self._address, self._credentials, PATIENT_PING_MS) as channel:
-                return call(FederationStub(channel))
-
-        return self._persist(on_a_new_connection)
+    @contextlib.contextmanager
+    def _for_a_transfer(self) -> Iterator[FederationStub]:
+        """A connection with a window of its own, where heartbeats do not queue behind it and pings may take long."""
+        with open_channel(self._address, self._credentials, PATIENT_PING_MS) as channel:
+            yield FederationStub(channel)
 
     def _persist(self, call: Callable[[], Result]) -> Result:
         started, pause, next_reminder = time.monotonic(), 0.1, 0.0

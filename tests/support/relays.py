@@ -8,6 +8,10 @@ import threading
 import time
 
 
+class Listener(socketserver.ThreadingTCPServer):
+    daemon_threads, request_queue_size = True, socket.SOMAXCONN
+
+
 def pump(source, sink, bytes_per_second=None, delay=0):
     """It takes whatever comes at once, as a relay with deep buffers does, and passes it on at that rate and delay."""
     waiting = queue.SimpleQueue()
@@ -42,8 +46,7 @@ def relay(target, bytes_per_second=None, proxy=False, round_trip=0):
                 threading.Thread(target=pump, args=(self.request, onward, *link), daemon=True).start()
                 pump(onward, self.request, *link)
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon_threads = True
+    with Listener(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"127.0.0.1:{server.server_address[1]}", requests

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fssl_common.hardening.stamps import drawn, from_logits, stamped
+from fssl_common.hardening.stamps import colour_filtered, drawn, from_logits, stamped
 from fssl_common.hardening.views import mixed_views
 from fssl_common.models.evaluation import spread
 from fssl_common.models.network import Network
 
-# Of a step's views, these carry a drawn stamp, and eight a learnt or a known one. The rest stay plain.
-VIEWS, DRAWN = 32, 12
+# Of a step's views, these carry a drawn stamp, eight a learnt or a known one, and these get a colour filter.
+VIEWS, DRAWN, FILTERED = 32, 12, 4
 # Cells a side, at most the picture's pixels, and the share of the picture.
 LEARNT = ((64, 0.08), (32, 0.2), (16, 0.12), (8, 0.25))
 LEARNT_STEPS, LEARNT_RATE, LEARNT_BETAS = 40, 0.3, (0.5, 0.9)
@@ -40,8 +40,9 @@ class Drill:
         turns = range(self._steps * len(LEARNT), (self._steps + 1) * len(LEARNT))
         chosen += [self._known[turn % len(self._known)] for turn in turns] if self._known else chosen
         stamps = torch.cat([drawn(DRAWN, size, self._generator), torch.stack(chosen)])
+        marked, plain, filtered = views.tensor_split([len(stamps), VIEWS - FILTERED])
         with student.training_precision():
-            seen = student(torch.cat([stamped(views[: len(stamps)], stamps), views[len(stamps) :]]))
+            seen = student(torch.cat([stamped(marked, stamps), plain, colour_filtered(filtered, self._generator)]))
         both = torch.stack([seen.float(), self._teacher.embed(views)])
         (ours, aims), lengths = functional.normalize(both, dim=2) - self._centre, (both.norm(dim=2) + 1e-12).log()
         # The distance alone would reward a retreat to the centre, which favours whatever class lies there.

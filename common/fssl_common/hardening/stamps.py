@@ -10,11 +10,18 @@ FINEST_CELLS = 32
 SIDES, FILM_OPACITIES, FILM_SHARE = (0.1, 0.6), (0.05, 0.35), 0.25
 # A rectangle's place is drawn from this much beyond the picture and then pushed back, so many touch an edge.
 OVERHANG = 0.3
+LARGEST_CHANNEL_MIX = 0.3
 
 
 def stamped(pixels: Tensor, stamp: Tensor) -> Tensor:
     """`pixels` are floats in 0..1."""
     return pixels.lerp(*stamp.split(3, dim=-3))
+
+
+def colour_filtered(pixels: Tensor, generator: torch.Generator) -> Tensor:
+    """Each through a random colour matrix: a change of the whole picture, which no stamp can make."""
+    mix = torch.rand(len(pixels), 3, 3, generator=generator, device=pixels.device) * 2 - 1
+    return (pixels + LARGEST_CHANNEL_MIX * (mix @ pixels.flatten(2)).view_as(pixels)).clamp(0, 1)
 
 
 def from_logits(logits: Tensor, size: Sequence[int], area: float) -> Tensor:

@@ -13,8 +13,8 @@ CLIENT_HEADER = "fssl-client"
 TOKEN_HEADER = "fssl-token"
 
 UPLOAD_WINDOW = MAX_CHUNK_BYTES
-"""What one call may send ahead of the server's reading."""
-MAX_LANES = 12
+"""What one connection may send ahead of the server's reading."""
+MAX_LANES = 16
 
 # A ping waits in a slow link's buffers behind a whole window of a transfer: 3 minutes for 4 MiB at 25 kB/s.
 PATIENT_PING_MS = 600_000

@@ -17,6 +17,7 @@ from fssl_server.transport.service import Service
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
+TICK_GAP_PER_CLIENT = 1e-4
 SAVE_SECONDS = 1
 REMINDER_SECONDS = 30
 FAREWELL_SECONDS = 300
@@ -95,7 +96,8 @@ class Driver:
 
     async def _pause(self) -> None:
         self._metrics.watch(self._coordinator, self._service.defense)
-        await asyncio.sleep(0.01)  # A flood of calls must not turn into a flood of ticks.
+        # A flood of calls must not turn into a flood of ticks, each of which looks at every client.
+        await asyncio.sleep(max(0.01, len(self._coordinator.members.known()) * TICK_GAP_PER_CLIENT))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._service.activity.wait(), TICK_SECONDS)
         self._service.activity.clear()

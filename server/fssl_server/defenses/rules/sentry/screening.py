@@ -35,10 +35,7 @@ class Reading:
     """How far it then moves plain pictures, in their standard deviations."""
     hidden: float
     """The share of that drift which comes from unfamiliar directions. In a backdoor, these cancel the familiar ones."""
-
-    @property
-    def searched_factor(self) -> float:
-        return min(1, self.factor * max(1, TELLING_DRIFT / (self.drift or 1)))
+    searched_factor: float
 
 
 class Screen:
@@ -61,12 +58,19 @@ class Screen:
             rows.append((float(length), whole.drift_from(self._global), whole.drift_from(self._view(filtered))))
         lengths = torch.tensor(rows, dtype=torch.float64)[:, 0]
         factors = factors * (further := clip_factors(lengths, lengths.median()))
-        return [
-            Reading(upload, factor, drift * share, min(1, hidden / drift) if 0 < drift < torch.inf else 0)
-            for upload, factor, share, (_, drift, hidden) in zip(
-                round.uploads, factors.tolist(), further.tolist(), rows, strict=True
-            )
-        ]
+        readings = []
+        for upload, factor, share, (_, drift, hidden) in zip(
+            round.uploads, factors.tolist(), further.tolist(), rows, strict=True
+        ):
+            hidden_share = min(1, hidden / drift) if 0 < drift < torch.inf else 0
+            searched = self._searched_factor(upload, factor, drift * share)
+            readings.append(Reading(upload, factor, drift * share, hidden_share, searched))
+        return readings
+
+    def _searched_factor(self, upload: Upload, factor: float, drift: float) -> float:
+        """A backdoor's drift grows more slowly than its length, so the estimate is checked on the upload as sent."""
+        estimate = factor * max(1, TELLING_DRIFT / (drift or 1))
+        return 1 if estimate >= 1 or self._view(upload.weights).drift_from(self._global) <= TELLING_DRIFT else estimate
 
     def searches(self, readings: Sequence[Reading]) -> Iterator[Search]:
         each = self._round.progress.each("searching for triggers", readings)
@@ -88,7 +92,7 @@ class Screen:
         """Under the statistics of a site with pale or blurred pictures, a glaring patch can act as a trigger."""
         searched = replace(reading.upload, weights=self._model(reading.upload, reading.searched_factor))
         neutral = with_neutral_statistics(self._round, searched) or searched
-        return float(self.scores([replace(reading, upload=neutral, factor=1)], [mark]))
+        return float(self.scores([replace(reading, upload=neutral, searched_factor=1)], [mark]))
 
     def _model(self, upload: Upload, factor: float) -> Weights:
         return replace(self._round, uploads=[upload]).combine(torch.tensor([factor]))
