@@ -74,7 +74,7 @@ def fitted(encoder: nn.Module, weights: Weights) -> tuple[Weights, list[str]]:
     if "pos_embed" in found and "pos_embed" in expected:
         found["pos_embed"] = _resized_positions(encoder, found["pos_embed"], expected["pos_embed"])
     problems = [f"it holds several such encoders, under {prefix!r} and {rivals[0]!r}"] if rivals else []
-    return found, problems + layout_mismatches(expected, found)
+    return found, layout_mismatches(expected, found) or problems
 
 
 def _prefixes(expected: Weights, weights: Weights) -> list[str]:

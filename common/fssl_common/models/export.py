@@ -12,9 +12,11 @@ from torch import nn
 
 from fssl_common import registry
 from fssl_common.errors import SettingsError
+from fssl_common.models.files import describe_model
 from fssl_common.models.network import Network
 from fssl_common.models.weights import layout_mismatch, serialize
 from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically, write_json
+from fssl_common.settings.plan import Plan
 
 
 def export(network: Network, form: str, out: Path) -> str:
@@ -27,6 +29,11 @@ def export(network: Network, form: str, out: Path) -> str:
 
 def _architecture(network: Network) -> str:
     return network.settings.encoder.removeprefix(registry.TIMM).removesuffix("-standard").partition(".")[0]
+
+
+def _preprocessing(network: Network) -> str:
+    settings = network.settings
+    return f"# Resize to {settings.image_size} pixels, and normalize with mean={settings.mean}, std={settings.std}."
 
 
 def _check_same(network: Network, theirs: nn.Module | None, library: str) -> None:
@@ -56,16 +63,17 @@ def _to_timm(network: Network, out: Path) -> str:
         "model_args": size_arguments(name, settings.image_size),
         "pretrained_cfg": preprocessing | resizing | {"num_classes": 0},
     }
+    description = describe_model(Plan(model=settings))
     out.mkdir(PRIVATE_FOLDER)
-    write_atomically(out / "model.safetensors", serialize(network.encoder.state_dict()))
+    write_atomically(out / "model.safetensors", serialize(network.encoder.state_dict(), description))
     write_json(out / "config.json", config)
-    return f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True).eval()"
+    return f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True).eval()\n{_preprocessing(network)}"
 
 
 def _to_torchvision(network: Network, out: Path) -> str:
     from torchvision import models
 
-    name, settings = _architecture(network), network.settings
+    name = _architecture(network)
     theirs = models.get_model(name) if name in models.list_models(models) else None
     classifier = "fc" if hasattr(theirs, "fc") else "classifier"
     if theirs is not None:
@@ -78,7 +86,7 @@ def _to_torchvision(network: Network, out: Path) -> str:
     return (
         f"model = torchvision.models.{name}().eval()\nmodel.{classifier} = torch.nn.Identity()\n"
         f"model.load_state_dict({'safetensors.torch.load_file' if as_safetensors else 'torch.load'}({str(out)!r}))\n"
-        f"# Resize to {settings.image_size} pixels, and normalize with mean={settings.mean}, std={settings.std}."
+        + _preprocessing(network)
     )
 
 

@@ -74,7 +74,8 @@ def load_into(network: Network, path: Path) -> None:
     weights = read_checkpoint(path)
     found, problems = fitted(network.encoder, weights)
     if problems:
-        raise DataError(f"{path} does not fit the encoder {network.settings.encoder!r}: {'; '.join(problems)}.")
+        misfit = f"{path} does not fit the encoder {network.settings.encoder!r}: {'; '.join(problems)}."
+        raise DataError(f"{misfit} The setting model.encoder names the architecture, as in timm:resnet18.")
     network.encoder.load_state_dict(found)
     head = under("head.", weights)
     if layout_mismatch(network.head.state_dict(), head) is None:
@@ -88,7 +89,7 @@ def load_encoder(path: str | Path, plugin: str | None = None) -> Network:
     """The encoder in a file that fssl wrote, with its preprocessing, in eval mode on the CPU.
 
     Args:
-        path: A client's saved encoder, or a run's `model.safetensors`.
+        path: A client's saved encoder, or a run's folder or `model.safetensors`.
         plugin: `FILE.py:function`, where the architecture came from a file.
 
     Raises:
@@ -105,6 +106,6 @@ def load_encoder(path: str | Path, plugin: str | None = None) -> Network:
     """
     if plugin:
         registry.add_file(plugin)
-    network = build_network(without_adapters(read_plan(Path(path)).model))
+    network = build_network(without_adapters(read_plan(weights_file(Path(path))).model))
     load_into(network, Path(path))
     return network.eval()

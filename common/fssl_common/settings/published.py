@@ -19,11 +19,19 @@ def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, An
     """`defaults` are a preset's. The recipe wins over them, and whatever is `given` will win over both."""
     values = flatten(merge(defaults, *given))
     weights, encoder = str(values.get("initial_weights") or "none"), str(values.get("model.encoder", ""))
-    on_the_hub = is_hub_name(Path(weights))
-    if weights == "none" or not (on_the_hub or encoder.startswith(registry.TIMM)):
+    if weights == "none":
+        return dict(defaults)
+    from fssl_common.models.checkpoints import weights_file
+    from fssl_common.models.weights import read_description
+
+    own: Tree = {}
+    on_the_hub = is_hub_name(path := Path(weights).expanduser())
+    with contextlib.suppress(DataError):  # A file of fssl's own knows its architecture and preprocessing.
+        own = {} if on_the_hub else read_description(weights_file(path)).get("model", {})
+    encoder = encoder or str(own.get("encoder"))
+    if not (on_the_hub or encoder.startswith(registry.TIMM)):
         return dict(defaults)
     from fssl_common.models.encoders.timm_models import published_config
-    from fssl_common.models.weights import read_description
 
     name = weights.removeprefix(HUB_OWNER) if on_the_hub else encoder.removeprefix(registry.TIMM)
     recipe, sized = read_toml(Path(__file__).with_suffix(".toml")), {}
@@ -31,9 +39,7 @@ def with_published_defaults(defaults: Mapping[str, Any], *given: Mapping[str, An
     if config := published_config(name):
         model |= {"mean": config.mean, "std": config.std}
         sized = {"model": {"image_size": min(config.input_size[-1], LARGEST_DEFAULT_SIZE)}}
-    with contextlib.suppress(DataError):  # A file of fssl's own knows its preprocessing.
-        own = read_description(Path(weights).expanduser()).get("model", {})
-        model |= {key: own[key] for key in ("mean", "std", "image_size") if key in own}
+    model |= {key: own[key] for key in ("mean", "std", "image_size") if key in own}
     share = TRANSFORMER_RATE if config and config.fixed_input_size else CONVOLUTIONAL_RATE
     share = share if values.get("model.lora") in (None, "none") else ADAPTER_RATE
     chosen, training = flatten(merge(*given)), recipe["training"]

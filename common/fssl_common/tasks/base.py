@@ -183,7 +183,7 @@ class Task(Plugin):
         others = [tensor for tensor in trained.parameters() if tensor.requires_grad and tensor not in in_encoder]
         head_only = bool(others) and round_number is not None and round_number <= (training.head_rounds or 0)
         wanted, names = others if head_only else encoder + others, {t: n for n, t in network.named_parameters()}
-        encoder_rate = _encoder_rate(training, network)
+        encoder_rate = encoder_rate_of(training, network)
         by_rate: dict[float, list[Tensor]] = defaultdict(list)
         for tensor in wanted:
             rate = encoder_rate if tensor in in_encoder else training.head_learning_rate or training.learning_rate
@@ -208,7 +208,7 @@ class Task(Plugin):
         return total / max(1, step)
 
 
-def _encoder_rate(training: Training, network: Network) -> float:
+def encoder_rate_of(training: Training, network: Network) -> float:
     """Adam's steps are as long as its rate, and some published weights are sixteen times as large as others."""
     if not training.relative_learning_rate:
         return training.learning_rate

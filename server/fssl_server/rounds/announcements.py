@@ -5,13 +5,28 @@ import shlex
 from collections.abc import Mapping
 from datetime import timedelta
 
+from fssl_common import registry
 from fssl_common.runtime.tables import percent
+from fssl_server.settings import ServerSettings
 from fssl_server.storage.records import ClientHistory, RoundRecord, verdict_table
 from fssl_server.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 WARN_AFTER_ROUNDS = 5
+
+
+def log_recipe(settings: ServerSettings, encoder_rate: float) -> None:
+    training = settings.training
+    log.info(
+        "The run trains %s with %s, from %s, at a rate of %g%s.%s",
+        f"adapters of rank {settings.model.lora}" if settings.model.lora else "the encoder",
+        registry.bare(settings.task.name),
+        settings.initial_weights or "random weights",
+        encoder_rate,
+        f" after {training.warmup_steps} steps of warm-up in each round" if training.warmup_steps else "",
+        f" Only the head trains until round {training.head_rounds} is over." if training.head_rounds else "",
+    )
 
 
 def log_round(record: RoundRecord, histories: Mapping[str, ClientHistory], folder: RunFolder) -> None:

@@ -25,7 +25,7 @@ from fssl_common.models.weights import Weights, read_weights, serialize
 from fssl_common.runtime import allocator, devices
 from fssl_common.runtime.files import PRIVATE_FILE, PRIVATE_FOLDER, write_atomically, write_json
 from fssl_common.runtime.tensorboard import Curves, require_tensorboard
-from fssl_common.tasks.base import settled, task_of
+from fssl_common.tasks.base import encoder_rate_of, settled, task_of
 from fssl_common.wire.chunks import sha256
 from fssl_server.admission.checks import Admission
 from fssl_server.defenses.aggregator import Aggregator
@@ -150,6 +150,11 @@ class Federation:
         self.first_accuracy: float | None = None
         if self._monitored and folder.model(0).exists():
             self.first_accuracy = self._accuracy(read_weights(folder.model(0)))
+
+    def encoder_rate(self) -> float:
+        """As clients will work it out. Not while a check or the defense runs."""
+        self._network.load_state_dict(self.model.weights)
+        return encoder_rate_of(self.settings.training, self._network)
 
     def save_members(self) -> None:
         if self.members.changed:

@@ -18,6 +18,7 @@ from fssl_common.runtime.files import PRIVATE_FILE, write_atomically, write_json
 from fssl_common.runtime.seeds import derive_seed
 from fssl_common.settings.base import validate
 from fssl_common.settings.definition import Definition, define, recorded
+from fssl_common.settings.hub import HUB_OWNER
 from fssl_common.settings.layers import Tree, merge
 from fssl_common.tasks import task_of
 from fssl_common.wire.chunks import sha256
@@ -41,6 +42,11 @@ def first_model(settings: ServerSettings) -> bytes:
     network = task.make_network(torch.device("cpu"))
     if settings.initial_weights:
         task.start_from(network, settings.initial_weights)
+    elif (name := settings.model.encoder).startswith(registry.TIMM) and "." in name:
+        hub_name = HUB_OWNER + name.removeprefix(registry.TIMM)
+        raise SettingsError(f"model.encoder loads no weights. To start from these, set initial_weights={hub_name}.")
+    elif settings.model.lora:
+        log.warning("Without initial_weights, LoRA adapts an encoder that is random and stays so.")
     return serialize(network.state_dict(), describe_model(settings.plan))
 
 

@@ -20,6 +20,7 @@ from fssl_common.wire.addresses import check_transport
 from fssl_common.wire.channels import SERVER_OPTIONS
 from fssl_common.wire.federation_pb2_grpc import add_FederationServicer_to_server
 from fssl_common.wire.tls import Credentials, read_credentials
+from fssl_server.rounds.announcements import log_recipe
 from fssl_server.rounds.coordinator import Phase
 from fssl_server.rounds.federation import Federation, open_federation
 from fssl_server.settings import ServerSettings
@@ -135,6 +136,7 @@ def _log_start(federation: Federation, address: str) -> None:
         devices.describe(federation.device),
         settings.run_dir,
     )
+    log_recipe(settings, federation.encoder_rate())
     if federation.first_accuracy is not None:
         log.info("The first model's accuracy is %s.", percent(federation.first_accuracy))
     if federation.coordinator.phase is Phase.FINISHED:

@@ -18,6 +18,7 @@ from fssl_common.settings.plan import ModelSettings
 from fssl_common.tasks import task_of
 from fssl_lab.experiment.settings import load_experiment
 from fssl_server.settings import server_settings
+from fssl_server.storage.startup import first_model
 from tests.support.parties import fssl
 from tests.support.rounds import CPU, images, perturbed, same_weights
 from tests.support.runs import run_here
@@ -119,6 +120,11 @@ def test_the_rate_follows_the_size_of_published_weights_unless_one_is_given(give
         return float((network.encoder.conv1[0].weight.detach() - before).abs().max())
 
     assert [first_step(0.05), first_step(0.2)] == pytest.approx([0.003, 0.003] if given else [2e-5, 8e-5], rel=0.02)
+
+
+def test_a_tag_without_weights_does_not_train_random_ones():
+    with pytest.raises(SettingsError, match=r"initial_weights=timm/test_resnet\.r160_in1k"):
+        first_model(server_settings({"model": {"encoder": "timm:test_resnet.r160_in1k"}}))
 
 
 def test_only_the_server_fetches_weights_and_never_for_a_mistyped_file(tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ import torchvision
 
 from fssl_common.models.files import save_encoder
 from fssl_common.settings.plan import Plan
+from fssl_server.settings import server_settings
+from fssl_server.storage.startup import first_model
 from tests.support.parties import fssl
 from tests.support.rounds import fresh_network
 
@@ -62,3 +64,12 @@ def test_what_would_not_load_or_would_overwrite_is_refused(tmp_path, encoder, fo
         "export", tmp_path / "model", "--format", "onnx", "--out", tmp_path / "model", code=2
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_an_exported_folder_brings_its_architecture_and_preprocessing_to_a_new_run(tmp_path):
+    saved(tmp_path / "model", "timm:test_vit")
+    assert "mean=(0.1, 0.2, 0.3)" in fssl("export", tmp_path / "model", "--format", "timm", "--out", tmp_path / "out")
+    settings = server_settings({"initial_weights": str(tmp_path / "out")})
+    model = settings.model
+    assert (model.encoder, model.image_size, model.mean) == ("timm:test_vit", 32, (0.1, 0.2, 0.3))
+    assert settings.training.relative_learning_rate and first_model(settings)
