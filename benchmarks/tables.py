@@ -41,7 +41,10 @@ def cells(command):
     for run in Grid(sweep, parse_assignments(command.set)).runs(command.only):
         work = plan_work(run.experiment, {}, "cpu")
         keys = [replace(work, files=dict(files)).key for files in copies]
-        found.setdefault(run.labels, []).extend(RESULTS[key] for key in keys if key in RESULTS)
+        # A key has a copy's fingerprint in place of the data's name, so it would match any name.
+        results = [RESULTS[key] for key in keys if key in RESULTS]
+        name = run.experiment.data.name
+        found.setdefault(run.labels, []).extend(r for r in results if r.settings["data"]["name"] == name)
     return sweep, {labels: results for labels, results in found.items() if results}
 
 

@@ -75,7 +75,8 @@ def test_every_shipped_sweep_holds_at_both_scales_and_runs_at_toy_size(name, sta
         fitting |= {"attack.epochs": 1} if "epochs" in run.experiment.attack.own else {}
         fitting |= {f"defense.{key}": value for key, value in BRIEF.get(run.experiment.defense.name, {}).items()}
         fitting |= {"initial_weights": "none"} if run.experiment.initial_weights else {}
-        small = with_values(run.experiment, toy | fitting | {"model.encoder": "small-cnn", "sites": []})
+        encoder = "timm:test_vit" if run.experiment.model.lora else "small-cnn"
+        small = with_values(run.experiment, toy | fitting | {"model.encoder": encoder, "sites": []})
         summary = run_experiment(
             plan_work(small, stand_in, "cpu").runnable, tmp_path / str(number), Display(quiet=True)
         )
