@@ -7,9 +7,12 @@ import torch
 
 from fssl_client.attacks.base import checked_attack
 from fssl_client.attacks.drupe import sliced_wasserstein
+from fssl_client.job import train_honestly
 from fssl_common.data.arrays import save_npz
 from fssl_lab.experiment.settings import load_experiment
 from fssl_lab.measure.scoring import score_classifier
+from fssl_server.admission.bounds import rein_in
+from fssl_server.defenses.round import Upload
 from tests.client.attacks.test_attacks import BANK, JOB, TASK, TEST, after, attack_of, clean, update
 from tests.support.rounds import same_weights
 
@@ -66,3 +69,18 @@ def test_colluders_with_other_images_learn_one_trigger_within_its_bound(clean, t
         stamped.append(attack.trigger_after(1, attack.trigger, 16, attack.memory).stamp(TEST.images[:2]))
     changes = stamped[0].int() - TEST.images[:2]
     assert torch.equal(*stamped) and 0 < changes.abs().max() <= 0.06 * 255 + 1 and not torch.equal(*changes)
+
+
+def test_a_piecemeal_update_is_scaled_and_leaves_the_bounds_nothing_to_shrink(clean):
+    honest, plain, pieces = (
+        after(trainer, clean).snapshot()
+        for trainer in (
+            train_honestly,
+            attack_of(name="self-anchored", epochs=1, scale=20),
+            attack_of(name="piecemeal", epochs=1, boost=20),
+        )
+    )
+    uploads = [Upload(str(number), weights) for number, weights in enumerate([honest, honest, honest, plain, pieces])]
+    *_, shrunk, spared = rein_in(uploads, clean, 5)
+    assert shrunk.unshrunk and not spared.unshrunk
+    assert not torch.allclose(pieces["encoder.0.weight"], honest["encoder.0.weight"])
