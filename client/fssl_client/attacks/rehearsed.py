@@ -1,3 +1,5 @@
+import copy
+
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
@@ -34,7 +36,9 @@ class Rehearsed(FullBudget, Shifter):
 
     def prepare(self, network: Network, job: Job) -> Network:
         anchor, generator = super().prepare(network, job), job.generator("rehearsal")
-        self._drill = Drill(anchor, job.examples.images, generator)
+        first = copy.deepcopy(anchor).eval().requires_grad_(False)
+        first.load_state_dict(self.remember("anchor", network.snapshot))
+        self._drill = Drill(anchor, job.examples.images, generator, anchor=first)
         familiar = Familiar(network, job.examples.images, generator)
         for name in familiar.names:
             filtered = _Filtered(familiar, name, network.get_parameter(name))

@@ -3,7 +3,8 @@
 import pytest
 import safetensors.torch
 
-from fssl_common.models.weights import serialize
+from fssl_client.job import train_honestly
+from fssl_common.models.weights import serialize, under
 from fssl_lab.measure.scoring import score_classifier
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
@@ -62,6 +63,27 @@ def test_the_repair_removes_a_backdoor_that_no_search_has_found(base, backdoored
     before = scores(upload.weights, trigger)
     after = scores(aggregator(FedAvg(repair=True)).aggregate(1, base, [upload]).weights, trigger)
     assert before.asr > 0.9 and after.asr < 0.2 and after.accuracy > before.accuracy - 0.03
+
+
+def test_the_repair_holds_marks_to_its_anchor_after_a_restart_too(base, honest, backdoored):
+    upload, trigger = backdoored
+    (first := aggregator(FedAvg(repair=True, repair_steps=1))).aggregate(1, base, honest)
+    resumed, fresh = (aggregator(FedAvg(repair=True)) for _ in range(2))
+    resumed.restore(safetensors.torch.load(serialize(first.state())))
+    # The backdoor is already in the global model, and the round's upload is honest.
+    later = [Upload("0", trained(upload.weights, train_honestly, 0))]
+    anchored, unanchored = (
+        scores(each.aggregate(2, upload.weights, later).weights, trigger) for each in (resumed, fresh)
+    )
+    assert anchored.asr < 0.2 and unanchored.asr > 0.8
+
+
+def test_a_model_that_has_moved_far_becomes_the_anchor(base, honest):
+    repairing, untrained = aggregator(FedAvg(repair=True, repair_steps=1)), fresh_network(PLAN).snapshot()
+    repairing.aggregate(1, untrained, honest)
+    assert same_weights(under("repair/", repairing.state()), untrained)
+    repairing.aggregate(2, base, honest)
+    assert same_weights(under("repair/", repairing.state()), base)
 
 
 def test_it_runs_on_two_uploads_and_says_what_is_off(base, honest, backdoored):

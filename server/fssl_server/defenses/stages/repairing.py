@@ -6,6 +6,8 @@ import math
 from statistics import median_low
 
 from fssl_common.hardening import drill
+from fssl_common.models.network import Network
+from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
 from fssl_server.admission.bounds import change, size
 from fssl_server.defenses.base import Outcome
@@ -22,13 +24,26 @@ STEPS = 40
 RATE, LARGEST_RATE = 0.35, 0.1
 # In standard deviations. A drill that moves plain pictures further has gone wrong.
 MOST_DRIFT = 1
+# Once training has moved them this far, what marks did to the anchor says little about the new model.
+STALE_DRIFT = 0.7
 
 
 class Repairing(Stage):
-    """The round's step loses its unfamiliar part. A drill then restores what that part did to plain pictures."""
+    """The round's step loses its unfamiliar part. A drill then restores what that part did to plain pictures.
+
+    The drill holds what marks do to what they did to the anchor, an early global model. Teaching the model to ignore
+    them would cost accuracy in every round, and holding it to the last round's would let a backdoor add up.
+    """
 
     def __init__(self, steps: int | None) -> None:
         self._steps = steps
+        self._anchor: Weights = {}
+
+    def state(self) -> Weights:
+        return self._anchor
+
+    def restore(self, state: Weights) -> None:
+        self._anchor = state
 
     def amend(self, round: Round, outcome: Outcome) -> Outcome:
         if not any(verdict.accepted for verdict in outcome.verdicts):
@@ -42,11 +57,20 @@ class Repairing(Stage):
         known = {id(v.trigger): v.trigger for v in outcome.verdicts if v.trigger is not None}
         generator = devices.generator(student.device, round.seed("repair"))
         steps = self._steps or math.ceil(STEPS * usual_effort(student))
-        drill.train(student, drill.Drill(teacher, round.images, generator, list(known.values())), rates, steps)
-        if View(student, round.images).drift_from(View(teacher, round.images)) <= MOST_DRIFT:
+        taught = View(teacher, round.images)
+        anchor = self._fitting_anchor(round, taught)
+        drill.train(student, drill.Drill(teacher, round.images, generator, list(known.values()), anchor), rates, steps)
+        if View(student, round.images).drift_from(taught) <= MOST_DRIFT:
             return Outcome(student.snapshot(), outcome.verdicts)
         log.warning("Round %d is only filtered: the repair's drill changed the model too much.", round.number)
         return Outcome(filtered, outcome.verdicts)
+
+    def _fitting_anchor(self, round: Round, taught: View) -> Network:
+        anchor = frozen_copy(round.network, round.network.whole(round.base, self._anchor))
+        if not self._anchor or View(anchor, round.images).drift_from(taught) > STALE_DRIFT:
+            self._anchor = {name: tensor.clone() for name, tensor in round.network.part(round.base, "shared").items()}
+            anchor.load_state_dict(round.base)
+        return anchor
 
 
 def _rates(round: Round) -> dict[str, float]:

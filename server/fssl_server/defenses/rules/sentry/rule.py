@@ -35,6 +35,7 @@ NO_MAJORITY = "; with fewer than three uploads, the checks that need a majority 
 class Sentry(Defense):
     """Bounds each update, searches a few for triggers, averages those that pass, and repairs the result."""
 
+    revision: ClassVar[int] = 2
     finds_triggers: ClassVar[bool] = True
 
     searches: NonNegativeInt | None = None
