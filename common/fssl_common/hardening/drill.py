@@ -55,10 +55,8 @@ class Drill:
         turns = range(self._steps * len(LEARNT), (self._steps + 1) * len(LEARNT))
         chosen += [self._known[turn % len(self._known)] for turn in turns] if self._known else chosen
         sought, marked, plain, filtered = views.tensor_split([len(chosen), len(chosen) + DRAWN, VIEWS - FILTERED])
-        marked, filtered = (
-            stamped(marked, drawn(DRAWN, size, self._generator)),
-            colour_filtered(filtered, self._generator),
-        )
+        marked = stamped(marked, drawn(DRAWN, size, self._generator))
+        filtered = colour_filtered(filtered, self._generator)
         # In two parts, since only the first needs a backward pass through the anchor.
         parts = [stamped(sought, torch.stack(chosen)), torch.cat([marked, plain, filtered])]
         with student.training_precision():
