@@ -52,7 +52,7 @@ def test_every_defense_and_every_attack_completes_rounds(parties, tmp_path, task
     if task == "simclr":
         # Admission refuses zeros, and the rest of the junk together would be a third of the clients.
         attacks = sorted(set(attacks) - {"dynamic", "junk-zeros", "junk-noise", "junk-statistics"})
-        # The variants of full-budget would only add processes. Each trains in the tests of the second device.
+        # These variants of others would only add processes. Each trains in the tests of the second device.
         attacks = sorted(set(attacks) - {"a3fl", "drupe", "iba", "neurotoxin", "piecemeal", "rehearsed"})
         defenses.remove("deepsight")
     else:

@@ -1,5 +1,3 @@
-import copy
-
 import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor, nn
@@ -11,7 +9,7 @@ from fssl_client.attacks.shifter import Shifter
 from fssl_client.job import Job
 from fssl_common.hardening.drill import Drill
 from fssl_common.hardening.familiar import Familiar
-from fssl_common.models.network import Network
+from fssl_common.models.network import Network, frozen_copy
 
 
 class _Filtered(nn.Module):
@@ -36,8 +34,7 @@ class Rehearsed(FullBudget, Shifter):
 
     def prepare(self, network: Network, job: Job) -> Network:
         anchor, generator = super().prepare(network, job), job.generator("rehearsal")
-        first = copy.deepcopy(anchor).eval().requires_grad_(False)
-        first.load_state_dict(self.remember("anchor", network.snapshot))
+        first = frozen_copy(anchor, self.remember("anchor", network.snapshot))
         self._drill = Drill(anchor, job.examples.images, generator, anchor=first)
         familiar = Familiar(network, job.examples.images, generator)
         for name in familiar.names:

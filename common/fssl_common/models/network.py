@@ -1,5 +1,6 @@
 """Preprocessing, encoder and head as one module."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -123,6 +124,12 @@ class Network(nn.Module):
         """The trainable ones, under their names in the state dict."""
         ours = set(self.encoder.parameters())
         return {name: tensor for name, tensor in self.named_parameters() if tensor in ours and tensor.requires_grad}
+
+
+def frozen_copy(network: Network, weights: Weights) -> Network:
+    twin = copy.deepcopy(network).eval().requires_grad_(False)
+    twin.load_state_dict(weights)
+    return twin
 
 
 def build_network(settings: ModelSettings) -> Network:

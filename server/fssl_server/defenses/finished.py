@@ -13,7 +13,7 @@ from fssl_common.errors import DataError
 from fssl_common.hardening import drill
 from fssl_common.hardening.stamps import stamped
 from fssl_common.models.evaluation import spread
-from fssl_common.models.network import Network
+from fssl_common.models.network import Network, frozen_copy
 from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
 from fssl_server.admission.bounds import size
@@ -25,7 +25,6 @@ from fssl_server.defenses.trigger_search import (
     View,
     as_score,
     by_score,
-    frozen_copy,
     searched_and_unseen,
 )
 from fssl_server.defenses.wording import as_evidence, as_png

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from fssl_common.hardening import stamps
 from fssl_common.models.evaluation import spread
-from fssl_common.models.network import Network
+from fssl_common.models.network import Network, frozen_copy
 from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
 from fssl_server.defenses.round import Round
@@ -229,12 +229,6 @@ def searched_and_unseen(images: Tensor) -> tuple[Tensor, ...]:
 def as_score(gain: Tensor) -> float:
     """An upload that overflows must not pass for clean."""
     return max(0.0, float(gain.nan_to_num(torch.inf, torch.inf, torch.inf)))
-
-
-def frozen_copy(network: Network, weights: Weights) -> Network:
-    twin = copy.deepcopy(network).eval().requires_grad_(False)
-    twin.load_state_dict(weights)
-    return twin
 
 
 def is_deep(network: Network) -> bool:

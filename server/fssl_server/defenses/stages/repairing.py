@@ -6,7 +6,7 @@ import math
 from statistics import median_low
 
 from fssl_common.hardening import drill
-from fssl_common.models.network import Network
+from fssl_common.models.network import Network, frozen_copy
 from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
 from fssl_server.admission.bounds import change, size
@@ -14,7 +14,7 @@ from fssl_server.defenses.base import Outcome
 from fssl_server.defenses.effort import usual_effort
 from fssl_server.defenses.round import Round
 from fssl_server.defenses.stages.base import Stage
-from fssl_server.defenses.trigger_search import View, frozen_copy
+from fssl_server.defenses.trigger_search import View
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fssl_common.hardening.stamps import stamped
+from fssl_common.models.network import frozen_copy
 from fssl_common.models.weights import Weights
 from fssl_server.defenses.maths import clip_factors
 from fssl_server.defenses.round import Round, Upload
@@ -16,7 +17,6 @@ from fssl_server.defenses.trigger_search import (
     Search,
     View,
     as_score,
-    frozen_copy,
     searched_and_unseen,
     searches,
 )
