@@ -31,7 +31,9 @@ class Familiar:
 
     def __init__(self, network: Network, images: Tensor, generator: torch.Generator) -> None:
         inputs = _layer_inputs(network, images, generator)
-        self._bases = {name: _basis(torch.cat(inputs.pop(name), 1)) for name in list(inputs)}
+        # A change needs no more digits than the training that made it.
+        precision = torch.bfloat16 if network.trains_in_bfloat16 else torch.float32
+        self._bases = {name: _basis(torch.cat(inputs.pop(name), 1)).to(precision) for name in list(inputs)}
         self.names = list(self._bases)
         """Of the encoder's trained convolutions and linear layers."""
 
