@@ -3,7 +3,9 @@ import torch
 from torch import nn
 
 from fssl_common.hardening import familiar, stamps
+from fssl_common.hardening.layerwise import layer_gap
 from fssl_common.models.bare_module import wrap
+from fssl_common.models.network import frozen_copy
 from fssl_common.runtime import devices
 from tests.support.rounds import CPU, images
 
@@ -48,3 +50,15 @@ def test_drawn_stamps_are_rectangles_or_films():
     assert drawn.shape == (200, 4, 20, 40) and 120 < len(solid) < 180
     assert torch.equal(solid.sum((1, 2)), heights * widths) and heights.min() >= 2 and widths.max() <= 24
     assert solid[:, 0, 0].any() and solid[:, -1, -1].any()
+
+
+def test_the_layer_gap_sees_a_change_that_the_embedding_hides():
+    module = nn.Sequential(nn.Conv2d(3, 2, 1, bias=False), nn.Conv2d(2, 1, 1, bias=False), nn.Flatten())
+    student, pixels = wrap(module, images(), CPU)
+    teacher = frozen_copy(student, student.state_dict())
+    assert layer_gap(student, teacher, pixels) == 0
+    student.encoder[0].weight.detach().mul_(2)
+    student.encoder[1].weight.detach().div_(2)
+    torch.testing.assert_close(student.embed(pixels), teacher.embed(pixels))
+    first = teacher.encoder[0](teacher.normalized(pixels))
+    torch.testing.assert_close(layer_gap(student, teacher, pixels), first.square().mean() / (5 * first.var()) / 2)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fssl_common.hardening.layerwise import layer_gap
 from fssl_common.hardening.stamps import colour_filtered, drawn, from_logits, stamped
 from fssl_common.hardening.views import mixed_views
 from fssl_common.models.evaluation import spread
@@ -31,16 +32,18 @@ class Drill:
         generator: torch.Generator,
         known: Sequence[Tensor] = (),
         anchor: Network | None = None,
+        layerwise: float = 0,
     ) -> None:
         """`teacher` says where plain pictures belong, and `anchor` how a mark moves them from there.
 
-        Without an anchor, a mark should do nothing. `known` are stamps that some search has found.
+        Without an anchor, a mark should do nothing. `known` are stamps that some search has found. `layerwise` is the
+        weight of holding each layer's outputs on plain pictures too.
         """
         self._teacher, self._images, self._generator, self._known = teacher, images, generator, known
         plain, self._anchor = teacher.embed(images), anchor
         self._centre, self._spread = functional.normalize(plain).mean(0), spread(plain).clamp(min=1e-12)
         self._scale = plain.norm() / anchor.embed(images).norm().clamp(min=1e-12) if anchor else 0
-        self._steps = 0
+        self._layerwise, self._steps = layerwise, 0
 
     def loss(self, student: Network) -> Tensor:
         """Of one batch. Follow its backward pass with `advance`."""
@@ -68,7 +71,8 @@ class Drill:
         angle = 1 - functional.cosine_similarity(ours, aims)
         losses: Tensor = distance + angle + (lengths[0] - lengths[1]).square()
         # The plain views count once more, or the marks would outvote them and cost accuracy.
-        return losses.mean() + losses[-FILTERED - len(plain) : -FILTERED].mean()
+        loss = losses.mean() + losses[-FILTERED - len(plain) : -FILTERED].mean()
+        return loss + self._layerwise * layer_gap(student, self._teacher, plain) if self._layerwise else loss
 
     def advance(self) -> None:
         self._climber.step()

@@ -17,7 +17,6 @@ from fssl_common.models.network import Network, frozen_copy
 from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
 from fssl_server.admission.bounds import size
-from fssl_server.defenses.effort import usual_effort
 from fssl_server.defenses.trigger_search import (
     COARSE_CELLS,
     FINE_AREA,
@@ -37,10 +36,12 @@ MIN_IMAGES = 32
 SHAPES = ((64, 0.03), (32, FINE_AREA), (COARSE_CELLS, 0.2))
 SEARCH_STEPS = 60
 LIMIT, BEYOND_DOUBT = 2.5, 3.5
-PASSES, STEPS = 3, 100
+PASSES, STEPS = 3, 300
 # Shares of each tensor's size: the highest rate, and what decay takes of whatever plain pictures do not restore.
 # A few pictures can restore all of an encoder with this many parameters. A larger one gets less of both.
 RATES, SHRINKAGE, RESTORABLE = (0.01, 0.05), 1.2, 250_000
+# It is also held layer by layer, with up to this weight.
+LAYERWISE = 30
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def repair(network: Network, images: Tensor, seed: int = 0) -> Repaired:
     """A copy learns to ignore marks, first of all those that a scan finds. It goes on while a scan suspects it."""
     teacher, student = frozen_copy(network, network.state_dict()), copy.deepcopy(network)
     share = min(1, RESTORABLE / sum(tensor.numel() for tensor in network.encoder.parameters()))
-    rate, steps = RATES[0] + share * (RATES[1] - RATES[0]), round(STEPS * usual_effort(network))
+    rate = RATES[0] + share * (RATES[1] - RATES[0])
     rates = {name: rate * size(name, tensor.detach()) for name, tensor in student.encoder_parameters().items()}
     findings, known = _findings(network, images, seed), list[Tensor]()
     before = _result(findings)
@@ -100,7 +101,8 @@ def repair(network: Network, images: Tensor, seed: int = 0) -> Repaired:
         log.info("Repairing, pass %d of at most %d.", number, PASSES)
         known += [finding.trigger for finding in findings if finding.score > LIMIT / 2]
         generator = devices.generator(network.device, derive_seed(seed, "repair", number))
-        drill.train(student, drill.Drill(teacher, images, generator, known), rates, steps, share * SHRINKAGE)
+        lesson = drill.Drill(teacher, images, generator, known, layerwise=(1 - share) * LAYERWISE)
+        drill.train(student, lesson, rates, STEPS, share * SHRINKAGE)
         if not (after := _result(findings := _findings(student, images, derive_seed(seed, number)))).suspect:
             break
     return Repaired(student, before, after, View(student, images).drift_from(View(teacher, images)))

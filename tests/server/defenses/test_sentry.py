@@ -2,15 +2,20 @@
 
 import pytest
 import safetensors.torch
+import torch
+from torch.nn import functional
 
 from fssl_client.job import train_honestly
+from fssl_common.data.images import Examples
 from fssl_common.models.weights import serialize, under
+from fssl_common.runtime import devices
 from fssl_lab.measure.scoring import score_classifier
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
 from fssl_server.defenses.rules.sentry import screening
 from fssl_server.defenses.rules.sentry.casebook import Case
 from fssl_server.defenses.rules.sentry.rule import Sentry
+from tests.common.tasks.test_methods import ready
 from tests.server.defenses.test_triggerscan import (
     BANK,
     PLAN,
@@ -24,9 +29,10 @@ from tests.server.defenses.test_triggerscan import (
     honest,
     trained,
 )
-from tests.support.rounds import aggregator_of, fresh_network, same_weights
+from tests.support.rounds import CPU, aggregator_of, fresh_network, images, same_weights
 
 __all__ = ["base", "honest"]
+VIT = {"encoder": "timm:test_vit"}
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +135,22 @@ def test_noise_never_repairs(base, honest):
         for repair in (True, False)
     )
     assert same_weights(*(each.aggregate(1, base, honest).weights for each in (noisy, plain)))
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("byol", {}), ("moco", {}), ("simsiam", {}), ("mae", VIT), ("simclr", VIT | {"lora": 2})],
+)
+def test_it_repairs_the_trained_tensors_under_every_task_and_leaves_the_frozen_ones(name, model):
+    task, network = ready(name, {"image_size": 32} | model)
+    start, pictures, uploads = network.snapshot(), functional.interpolate(images(12), 32), []
+    for number in range(3):
+        task.begin(network, start)
+        task.train(network, Examples(pictures[number::3], torch.zeros(4)), devices.generator(CPU, number), 2)
+        uploads.append(Upload(str(number), network.part(network.snapshot(), "shared")))
+    plain, repaired = (
+        aggregator_of(Sentry(steps=3, **repair), task, pictures).aggregate(1, start, uploads)
+        for repair in ({"repair": False}, {"repair_steps": 2})
+    )
+    changed = {name for name in start if not torch.equal(plain.weights[name], repaired.weights[name])}
+    assert repaired.model_kept is None and changed and changed <= network.encoder_parameters().keys()
