@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import default_defense, links, parts, rounds, rules, starts, streaming, training
+from benchmarks import default_defense, links, parts, rounds, rules, soak, starts, streaming, training
 from benchmarks.measuring import Setup
 from fssl_common.runtime import devices
 from fssl_common.runtime.limits import usable_cores
@@ -15,6 +15,7 @@ from fssl_common.runtime.tables import render_table
 GROUPS = {
     "round": rounds.against_flower,
     "scale": rounds.with_more_uploads,
+    "crowd": soak.crowd,
     "link": links.long_link,
     "rules": rules.against_flower,
     "defense": default_defense.default_defense,

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import Executor
@@ -146,7 +145,7 @@ class Service:
                 status.awaited.extend(coordinator.awaited())
                 members, histories = self._federation.members, self._federation.histories
                 for client in sorted(members.known()):
-                    history = dataclasses.asdict(histories.get(client, ClientHistory()))
+                    history = vars(histories.get(client) or ClientHistory())
                     status.clients.add(id=client, present=members.is_present(client), **history)
             return status
 
