@@ -3,6 +3,7 @@
 Each function takes what a file holds and returns it as this release would have written it.
 """
 
+import re
 from typing import Any
 
 from fssl_common.models.weights import Weights
@@ -58,8 +59,8 @@ def settings(saved: Tree) -> Tree:
 
 
 def defense_state(defense: str, saved: Weights) -> Weights:
-    """A file in state/. Today every key starts with the name of the part that remembers it."""
-    if all(key.startswith(("rule/", "health/", "opposition/", "steering/")) for key in saved):
+    """A file in state/ whose record has no digest. Today a key starts with the name of the part that remembers it."""
+    if all(re.match("[a-z]+/", key) for key in saved):
         return saved
 
     def part(key: str) -> str:

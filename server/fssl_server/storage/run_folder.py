@@ -140,7 +140,8 @@ class RunFolder:
             return {}
         with contextlib.suppress(safetensors.SafetensorError, KeyError):
             if content and record.state_sha256 in (None, sha256(content)):
-                return migration.defense_state(record.defense, safetensors.torch.load(content))
+                state = safetensors.torch.load(content)
+                return state if record.state_sha256 else migration.defense_state(record.defense, state)
         raise Damage(self.path, f"{path} is missing or damaged.")
 
     def records(self, count: int | None = None) -> list[RoundRecord]:

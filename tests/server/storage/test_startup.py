@@ -10,6 +10,7 @@ from fssl_server.defenses.rules.norm_clip import NormClip
 from fssl_server.rounds.federation import open_federation
 from fssl_server.settings import server_settings
 from tests.support.parties import TINY, fssl
+from tests.support.rounds import BRIEF
 from tests.support.runs import run_here
 
 CLIPPED = {"defense": "norm-clip", "defense.bound": 1}
@@ -91,3 +92,18 @@ def test_a_run_that_began_under_the_former_default_resumes_under_it(tmp_path):
             assert federation.defense_name == "triggerscan"
     with open_federation(server_settings(nest(unnamed | {"run_dir": tmp_path / "new"}))) as federation:
         assert federation.defense_name == "sentry"
+
+
+def test_a_resumed_run_remembers_all_that_the_default_defense_did(tmp_path):
+    default = {"defense": "sentry", "secret": "same", "inspection.data": "digits", "inspection.images": 12}
+    default |= {f"defense.{key}": value for key, value in BRIEF["sentry"].items()}
+
+    def train(weights):
+        weights["encoder.0.weight"].mul_(1.01)
+
+    straight = run_here(tmp_path / "straight", 2, train, **default)
+    run_here(tmp_path / "resumed", 1, train, **default)
+    resumed = run_here(tmp_path / "resumed", 2, train, **default)
+    assert any(key.startswith("repair/") for key in resumed.read_state(resumed.records()[0]))
+    assert resumed.state(2).read_bytes() == straight.state(2).read_bytes()
+    assert resumed.model(2).read_bytes() == straight.model(2).read_bytes()
