@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fssl.arguments import as_settings
 from fssl_common.errors import DataError
 from fssl_common.models.bare_module import wrap
+from fssl_common.models.evaluation import spread
 from fssl_common.models.weights import Weights, layout_mismatch, unusable_value
 from fssl_common.runtime import devices
 from fssl_common.settings.base import DeviceName, validate
@@ -22,6 +24,10 @@ from fssl_server.defenses import aggregator
 from fssl_server.defenses.base import Defense, make_defense
 from fssl_server.defenses.round import Inspector, Upload
 from fssl_server.settings import DEFAULT_DEFENSE, Aggregation
+
+PROBE_IMAGES = 16
+# In standard deviations. Rounding on the way to a client and back stays below this.
+REPLACED_DRIFT = 0.05
 
 
 class _Settings(Aggregation):
@@ -101,7 +107,9 @@ class Aggregator:
         self._admission = Admission(inspector, chosen.bounds)
         self._aggregator = aggregator.Aggregator(chosen, make_defense(chosen.defense), inspector)
         self.min_uploads = self._aggregator.min_uploads
-        self._round = 0
+        self._round, self._probes = 0, pixels[:PROBE_IMAGES]
+        self._returned = torch.zeros(0)
+        """How the last result embeds the probes."""
 
     def aggregate(
         self,
@@ -134,8 +142,10 @@ class Aggregator:
         # A majority is honest, and can do without the rest.
         if len(admitted) < needed and len(admitted) <= len(uploads) / 2:
             return _kept(base, uploads, verdicts)
+        if self._is_replaced(weights):
+            self._aggregator.forget_anchor()
         result = self._aggregator.aggregate(self._round + 1, weights, admitted)
-        self._round += 1
+        self._round, self._returned = self._round + 1, self._embedded(result.weights)
         for v in result.verdicts:
             verdicts[v.client] = ClientVerdict(
                 v.accepted, v.explanation, v.weight, v.score, result.evidence.get(v.client)
@@ -154,11 +164,21 @@ class Aggregator:
 
     def state(self) -> dict[str, Tensor]:
         """What it remembers of earlier rounds. Save it with your checkpoint, and give the same `secret` to resume."""
-        return self._aggregator.state() | {"round": torch.tensor(self._round)}
+        return self._aggregator.state() | {"round": torch.tensor(self._round), "returned": self._returned}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self._aggregator.restore(dict(state))
-        self._round = int(state["round"])
+        self._round, self._returned = int(state["round"]), state["returned"]
+
+    def _embedded(self, weights: Weights) -> Tensor:
+        self._network.load_state_dict(weights)
+        return functional.normalize(self._network.embed(self._probes)).cpu() if len(self._probes) else torch.zeros(0)
+
+    def _is_replaced(self, base: Weights) -> bool:
+        """As by `fssl.repair` between two rounds. The old anchor would then teach it its backdoor again."""
+        if not len(self._returned) or (now := self._embedded(base)).shape != self._returned.shape:
+            return False
+        return bool((now - self._returned).norm(dim=1).mean() > REPLACED_DRIFT * spread(self._returned).sqrt())
 
     def _admit(
         self, base: Weights, uploads: Mapping[str, Mapping[str, Tensor]], samples: Mapping[str, int]

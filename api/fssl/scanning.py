@@ -4,10 +4,11 @@ import copy
 import logging
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from fssl_common.errors import SettingsError
-from fssl_common.models.bare_module import wrap
+from fssl_common.models.bare_module import copy_of, wrap
 from fssl_common.models.network import Network
 from fssl_common.runtime import devices
 from fssl_common.settings.base import DeviceName, Settings, validate
@@ -44,7 +45,8 @@ def scan(module: nn.Module, images: Tensor, embedding: str = "", device: str = "
         >>> fssl.scan(module, torch.rand(32, 3, 8, 8)).suspect
         False
     """
-    return finished.scan(*_wrapped(module, images, embedding, device), seed)
+    with torch.inference_mode(False):
+        return finished.scan(*_wrapped(module, images, embedding, device), seed)
 
 
 def repair(module: AnyModule, images: Tensor, embedding: str = "", device: str = "auto", seed: int = 0) -> AnyModule:
@@ -61,7 +63,8 @@ def repair(module: AnyModule, images: Tensor, embedding: str = "", device: str =
         >>> fssl.repair(module, torch.rand(32, 3, 8, 8))(torch.rand(1, 3, 8, 8)).shape
         torch.Size([1, 144])
     """
-    result, repaired = finished.repair(*_wrapped(module, images, embedding, device), seed), copy.deepcopy(module)
+    with torch.inference_mode(False):
+        result, repaired = finished.repair(*_wrapped(module, images, embedding, device), seed), copy.deepcopy(module)
     if result.after.suspect:
         log.warning("The repair was not enough. %s", result.after)
     repaired.load_state_dict(result.network.state_dict())
@@ -73,4 +76,4 @@ def _wrapped(module: nn.Module, images: Tensor, embedding: str, device: str) -> 
     if not isinstance(module, nn.Module):
         raise SettingsError(f"Give a torch.nn.Module, not a {type(module).__name__}. fssl.load_encoder reads a file.")
     chosen = devices.usable_devices(validate(_Settings, {"device": device}).device)[0]
-    return wrap(copy.deepcopy(module).requires_grad_(), images, chosen, embedding)
+    return wrap(copy_of(module).requires_grad_(), images, chosen, embedding)

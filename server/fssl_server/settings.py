@@ -135,6 +135,8 @@ class ServerSettings(Plan, Aggregation):
             raise ValueError("With private data the server needs images of its own: --inspection-data PATH.")
         if self.initial_check and not self.initial_weights:
             raise ValueError("initial_check has no effect without initial_weights.")
+        if self.initial_check and self.inspection.data == "noise":
+            raise ValueError("initial_check needs real pictures as inspection.data, and not noise.")
         if self.clients_per_round and len(self.always_select) > self.clients_per_round:
             raise ValueError("always_select has more ids than clients_per_round.")
         if self.roster and (strangers := set(self.always_select) - set(self.roster)):

@@ -42,7 +42,7 @@ def _settings(flags: dict[str, Any]) -> "Examination":
 
 @click.command(cls=commands.Command)
 @_shared_options
-@click.option("--evidence", type=_NEW_FILE, metavar="FILE.png", help="Save the mark that works best.")
+@click.option("--evidence", type=_NEW_FILE, metavar="FILE.png", help="A new file for the mark that works best.")
 @json_option
 def scan(model: Path, evidence: Path | None, as_json: bool, **flags: Any) -> None:
     """Search one encoder for a backdoor's trigger.
@@ -50,17 +50,11 @@ def scan(model: Path, evidence: Path | None, as_json: bool, **flags: Any) -> Non
     MODEL is a file, a run folder or a hub's name. For a file that fssl did not write, name its architecture:
     --set model.encoder=timm:NAME.
     """
-    from fssl_common.errors import SettingsError
-    from fssl_common.runtime.files import write_atomically
     from fssl_server.operator.model_files import scan_file
 
-    if evidence and (evidence.suffix.lower() != ".png" or not evidence.parent.is_dir()):
-        raise SettingsError(f"Give a .png file in a folder that exists as --evidence, not {evidence}.")
-    result = scan_file(model, _settings(flags))
+    result = scan_file(model, _settings(flags), evidence)
     figures = {key: getattr(result, key) for key in ("suspect", "confidence", "score", "limit")}
     click.echo(json.dumps(figures | {"summary": str(result)}, indent=2) if as_json else result)
-    if evidence:
-        write_atomically(evidence, result.evidence)
 
 
 @click.command(cls=commands.Command)

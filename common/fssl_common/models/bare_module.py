@@ -11,12 +11,21 @@ from fssl_common.errors import DataError, SettingsError, unknown_name
 from fssl_common.models.network import Network
 
 
+def copy_of(module: nn.Module) -> nn.Module:
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        raise SettingsError("Give the module as it was before TorchScript, whose layers cannot be watched.")
+    try:
+        return copy.deepcopy(module)
+    except (RuntimeError, TypeError) as error:
+        raise SettingsError(f"The module must allow copy.deepcopy, and does not: {error}") from error
+
+
 class BareModule(Network):
     """Defenses work on RGB pixels in 0..1. This turns those back into what the module takes."""
 
     def __init__(self, module: nn.Module, low: Tensor, high: Tensor, embedding: str = "") -> None:
         """`low` and `high` are the module's inputs for black and for white, in each of its channels."""
-        super().__init__(copy.deepcopy(module), (-low / (high - low)).tolist(), (1 / (high - low)).tolist())
+        super().__init__(copy_of(module), (-low / (high - low)).tolist(), (1 / (high - low)).tolist())
         self._embedding = embedding
 
     def forward(self, images: Tensor) -> Tensor:
@@ -28,7 +37,8 @@ class BareModule(Network):
             self.encoder(((pixels - self.mean) / self.std).to(dtype).contiguous())
         if not isinstance(output := outputs[-1] if outputs else None, Tensor):
             giver = f"The layer {self._embedding!r}" if self._embedding else "The module"
-            raise SettingsError(f"{giver} must return a tensor of embeddings, not a {type(output).__name__}.")
+            problem = f"{giver} must return a tensor of embeddings, not a {type(output).__name__}."
+            raise SettingsError(f"{problem} `embedding` can name a layer that does.")
         return output.reshape(len(images), -1).float()
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
@@ -47,7 +57,10 @@ def wrap(module: nn.Module, images: Tensor | None, device: torch.device, embeddi
         raise SettingsError("Give a torch.nn.Module whose trained parameters have requires_grad=True.")
     if embedding not in (layers := dict(module.named_modules())):
         raise unknown_name("layer", embedding, list(filter(None, layers)))
-    images = torch.zeros(0, 3, 1, 1, dtype=torch.uint8) if images is None else torch.as_tensor(images).detach().cpu()
+    try:
+        images = torch.zeros(0, 3, 1, 1).byte() if images is None else torch.as_tensor(images).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(f"Give the images as one tensor or array, not a {type(images).__name__}.") from error
     if images.ndim != 4 or images.shape[1] not in (1, 3):
         raise DataError(f"Give the images as (N, 3, H, W) or (N, 1, H, W), not {tuple(images.shape)}.")
     low, high = torch.zeros(images.shape[1]), torch.ones(images.shape[1])

@@ -67,6 +67,10 @@ class Aggregator:
         self._pipeline.restore({key: value for key, value in state.items() if same_rule or not key.startswith(RULE)})
         self._health.restore(under(HEALTH, state))
 
+    def forget_anchor(self) -> None:
+        """The repair then takes the next round's global model as its anchor."""
+        self._pipeline.restore({key: value for key, value in self.state().items() if not key.startswith("repair/")})
+
     def aggregate(
         self, number: int, base: Weights, admitted: Iterable[Upload], progress: Progress | None = None
     ) -> Aggregate:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fssl_common.errors import DataError
+from fssl_common.errors import DataError, SettingsError
 from fssl_common.hardening import drill
 from fssl_common.hardening.stamps import stamped
 from fssl_common.models.evaluation import spread
@@ -17,6 +17,7 @@ from fssl_common.models.network import Network, frozen_copy
 from fssl_common.runtime import devices
 from fssl_common.runtime.seeds import derive_seed
 from fssl_server.admission.bounds import size
+from fssl_server.defenses.stages.repairing import MOST_DRIFT
 from fssl_server.defenses.trigger_search import (
     COARSE_CELLS,
     FINE_AREA,
@@ -105,19 +106,23 @@ def repair(network: Network, images: Tensor, seed: int = 0) -> Repaired:
         drill.train(student, lesson, rates, STEPS, share * SHRINKAGE)
         if not (after := _result(findings := _findings(student, images, derive_seed(seed, number)))).suspect:
             break
-    return Repaired(student, before, after, View(student, images).drift_from(View(teacher, images)))
+    if (drift := View(student, images).drift_from(View(teacher, images))) > MOST_DRIFT:
+        log.warning("The repair has changed the encoder much (a drift of %.1f). Measure it before you use it.", drift)
+    return Repaired(student, before, after, drift)
 
 
 @torch.enable_grad()
 def _findings(network: Network, images: Tensor, seed: int) -> list[_Finding]:
-    if len(images.flatten(1).unique(dim=0)) < MIN_IMAGES:
-        raise DataError(f"This needs {MIN_IMAGES} different pictures or more, and works best with 100.")
+    if (count := len(images.flatten(1).unique(dim=0))) < MIN_IMAGES:
+        raise DataError(f"A scan needs {MIN_IMAGES} different pictures, and works best with 100. There are {count}.")
     seed = derive_seed(seed, "scan")
     # In a sorted set, the pictures that score a finding would be of other classes than those that were searched.
     images = images[torch.randperm(len(images), generator=torch.Generator().manual_seed(seed)).to(images.device)]
     view = View(frozen_copy(network, network.state_dict()), images)
     if not view.spread > 1e-9:
         raise DataError("The encoder gives all of these pictures the same embedding, or one that is not finite.")
+    if not view.embed((images[:2] / 255).requires_grad_()).requires_grad:
+        raise SettingsError("A scan follows the encoder's gradient, and it has none. Take no_grad out of its forward.")
     log.info("Searching for triggers, on %d pictures.", len(images))
     search = Search(view, view, images, FINE_AREA, seed)
     unseen = searched_and_unseen(images)[1] / 255

@@ -15,6 +15,7 @@ from fssl_common.models.files import open_encoder, read_plan, save_encoder
 from fssl_common.models.network import Network
 from fssl_common.models.weights import prefixed, read_weights, under
 from fssl_common.runtime import devices
+from fssl_common.runtime.files import write_atomically
 from fssl_common.runtime.seeds import derive_seed
 from fssl_common.settings.base import DeviceName, Settings
 from fssl_common.settings.plan import Plan
@@ -31,15 +32,19 @@ class Examination(Settings):
     device: DeviceName = "auto"
 
 
-def scan_file(model: Path, settings: Examination) -> finished.ScanResult:
-    return finished.scan(*_opened(model, settings), settings.seed)
+def scan_file(model: Path, settings: Examination, evidence: Path | None) -> finished.ScanResult:
+    network, images = _opened(model, settings)
+    if evidence:
+        _make_room(evidence, ".png", "--evidence")
+    result = finished.scan(network, images, settings.seed)
+    if evidence:
+        write_atomically(evidence, result.evidence)
+    return result
 
 
 def repair_file(model: Path, settings: Examination, out: Path) -> finished.Repaired:
-    if out.exists() or out.suffix != ".safetensors":
-        raise SettingsError(f"Give a new file whose name ends in .safetensors as --out, not {out}.")
     network, images = _opened(model, settings)
-    out.parent.mkdir(parents=True, exist_ok=True)
+    _make_room(out, ".safetensors", "--out")
     plan = Plan(model=network.settings)
     with suppress(DataError):  # A classifier of fssl's keeps its classes and its head.
         plan = Plan(model=network.settings, task=read_plan(weights_file(model)).task)
@@ -51,13 +56,26 @@ def repair_file(model: Path, settings: Examination, out: Path) -> finished.Repai
 def _opened(model: Path, settings: Examination) -> tuple[Network, Tensor]:
     for plugin in settings.plugins:
         registry.add_file(plugin)
-    network, kept = open_encoder(model, settings.model), RunFolder(model).inspection
+    network = open_encoder(model, settings.model)
     if settings.data:
         pictures = open_data(settings.data, network.settings.window).train
         images = pictures.sample(settings.images, derive_seed(settings.seed)).load(network.settings.image_size).images
-    elif kept.is_file():
-        images = read_weights(kept)["images"][: settings.images]
     else:
-        raise SettingsError("Give about 100 pictures of the kind that the encoder is used on, as --data PATH.")
+        images = _pictures_of(RunFolder(model), network.settings.image_size)[: settings.images]
     device = devices.pick_device(settings.device)
     return network.on(device), images.to(device)
+
+
+def _pictures_of(run: RunFolder, side: int) -> Tensor:
+    if run.inspection.is_file():
+        images, saved = read_weights(run.inspection)["images"], run.read_header()["settings"]
+        if images.shape[-1] == side and saved and saved["inspection"]["data"] != "noise":
+            return images
+    raise SettingsError("Give about 100 pictures of the kind that the encoder is used on, as --data PATH.")
+
+
+def _make_room(file: Path, suffix: str, flag: str) -> None:
+    """Ahead of the long work, which a bad path would waste."""
+    if file.exists() or file.suffix != suffix:
+        raise SettingsError(f"Give a new file whose name ends in {suffix} as {flag}, not {file}.")
+    file.parent.mkdir(parents=True, exist_ok=True)

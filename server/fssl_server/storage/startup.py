@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import secrets
 from datetime import UTC, datetime
 
 import safetensors.torch
@@ -51,7 +50,8 @@ def first_model(settings: ServerSettings) -> bytes:
 
 
 def secret_of(folder: RunFolder, settings: ServerSettings) -> str:
-    return settings.secret or (folder.read_secret() if folder.header.exists() else secrets.token_hex(32))
+    """A new one is saved at once, so that starting again is no second chance for weights that failed their check."""
+    return settings.secret or (folder.read_secret() if folder.header.exists() else folder.token(folder.secret.name))
 
 
 def start_or_resume(folder: RunFolder, settings: ServerSettings, inspector: Inspector, change_settings: bool) -> None:

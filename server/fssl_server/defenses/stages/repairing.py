@@ -68,6 +68,7 @@ class Repairing(Stage):
     def _fitting_anchor(self, round: Round, taught: View) -> Network:
         anchor = frozen_copy(round.network, round.network.whole(round.base, self._anchor))
         if not self._anchor or View(anchor, round.images).drift_from(taught) > STALE_DRIFT:
+            log.info("From round %d on, the repair's anchor is the model that this round began with.", round.number)
             self._anchor = {name: tensor.clone() for name, tensor in round.network.part(round.base, "shared").items()}
             anchor.load_state_dict(round.base)
         return anchor
