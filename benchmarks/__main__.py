@@ -19,6 +19,7 @@ GROUPS = {
     "link": links.long_link,
     "rules": rules.against_flower,
     "defense": default_defense.default_defense,
+    "defense-224": default_defense.on_large_pictures,
     "inspection": rules.inspection,
     "epoch": training.epoch,
     "step": training.step,

@@ -13,34 +13,41 @@ from fssl_server.defenses.round import Upload
 from fssl_server.rounds.own_images import make_inspector
 from fssl_server.settings import Aggregation, server_settings
 
-CPU, SIDE, UPLOADS, IMAGES_EACH = torch.device("cpu"), 64, 10, 32
+CPU, WEIGHTS, IMAGES_EACH = torch.device("cpu"), "timm/resnet18.a1_in1k", 32
+
+
+class Case:
+    """On one thread, and timed once."""
+
+    def __init__(self, data, side, uploads):
+        torch.set_num_threads(1)
+        allocator.reuse_freed_memory()
+        given = {"initial_weights": WEIGHTS, "model": {"image_size": side}, "inspection": {"data": "own"}}
+        self.task = task = task_of(server_settings(given).plan)
+        examples = open_data(data).train.sample(100 + uploads * IMAGES_EACH, 0).load(side)
+        self.own, self.network = examples[:100], task.make_network(CPU)
+        task.start_from(self.network, WEIGHTS)
+        self.base, self.trained = self.network.snapshot(), []
+        for number in range(uploads):
+            task.begin(self.network, self.base)
+            task.train(self.network, examples[100 + number :: uploads], devices.generator(CPU, number))
+            self.trained.append(self.network.snapshot())
+
+    def round(self, defense, names_each=1):
+        chosen, inspector = Aggregation(defense=defense), make_inspector(self.task, self.own, CPU, "benchmark")
+        aggregator = Aggregator(chosen, make_defense(chosen.defense), inspector)
+        uploads = [Upload(str(number), weights) for number, weights in enumerate(self.trained * names_each)]
+        return seconds(lambda: aggregator.aggregate(1, self.base, uploads))
 
 
 def default_defense(setup):
-    """On one thread, once each. The hundred uploads are the ten, under ten names each."""
-    torch.set_num_threads(1)
-    allocator.reuse_freed_memory()
-    given = {"initial_weights": "timm/resnet18.a1_in1k", "model": {"image_size": SIDE}, "inspection": {"data": "own"}}
-    settings = server_settings(given)
-    task, examples = (
-        task_of(settings.plan),
-        open_data(setup.data).train.sample(100 + UPLOADS * IMAGES_EACH, 0).load(SIDE),
-    )
-    task.start_from(network := task.make_network(CPU), settings.initial_weights)
-    base, trained = network.snapshot(), []
-    for number in range(UPLOADS):
-        task.begin(network, base)
-        task.train(network, examples[100 + number :: UPLOADS], devices.generator(CPU, number))
-        trained.append(network.snapshot())
+    case = Case(setup.data, 64, 10)
+    ten = case.round("sentry")
+    yield Row("sentry on ten uploads", ten, "triggerscan", case.round("triggerscan"), at_most=0.33)
+    yield Row("sentry on 100 uploads", case.round("sentry", 10), "on ten", ten, at_most=3)
+    yield Row("a scan", seconds(lambda: fssl.scan(case.network, case.own.images)), "sentry on ten", ten)
 
-    def round_of(defense, count):
-        chosen, inspector = Aggregation(defense=defense), make_inspector(task, examples[:100], CPU, "benchmark")
-        aggregator = Aggregator(chosen, make_defense(chosen.defense), inspector)
-        return seconds(
-            lambda: aggregator.aggregate(1, base, [Upload(str(n), trained[n % UPLOADS]) for n in range(count)])
-        )
 
-    ten = round_of("sentry", UPLOADS)
-    yield Row("sentry on ten uploads", ten, "triggerscan", round_of("triggerscan", UPLOADS), at_most=0.33)
-    yield Row("sentry on 100 uploads", round_of("sentry", 10 * UPLOADS), "on ten", ten, at_most=3)
-    yield Row("a scan", seconds(lambda: fssl.scan(network, examples.images[:100])), "sentry on ten", ten)
+def on_large_pictures(setup):
+    large, small = (Case(setup.data, side, 3).round("sentry") for side in (224, 64))
+    yield Row("sentry on three uploads at 224 pixels", large, "at 64", small)

@@ -69,7 +69,7 @@ class Aggregator:
 
     def forget_anchor(self) -> None:
         """The repair then takes the next round's global model as its anchor."""
-        self._pipeline.restore({key: value for key, value in self.state().items() if not key.startswith("repair/")})
+        self._pipeline.forget("repair")
 
     def aggregate(
         self, number: int, base: Weights, admitted: Iterable[Upload], progress: Progress | None = None

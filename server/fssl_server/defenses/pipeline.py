@@ -62,6 +62,10 @@ class Pipeline:
         for name, stage in self._stages.items():
             stage.restore(under(f"{name}/", state))
 
+    def forget(self, stage: str) -> None:
+        if stage in self._stages:
+            self._stages[stage].restore({})
+
     def copy(self) -> "Pipeline":
         """With all that it remembers. A built-in rule writes into none of its tensors, so those are shared."""
         shared = self.state().values() if registry.is_built_in(type(self._rule)) else ()
