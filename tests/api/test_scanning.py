@@ -10,10 +10,12 @@ from fssl_client.job import train_honestly
 from fssl_common.models.files import save_encoder
 from fssl_common.models.weights import under
 from fssl_server.defenses import finished
+from fssl_server.operator.model_files import Examination, scan_file
 from tests.server.defenses.test_sentry import backdoored, scores
 from tests.server.defenses.test_triggerscan import BANK, PLAN, base, trained
 from tests.support.parties import fssl
 from tests.support.rounds import fresh_network, same_weights
+from tests.support.runs import run_here
 
 __all__ = ["backdoored", "base"]
 
@@ -65,6 +67,17 @@ def test_a_server_refuses_first_weights_in_which_it_finds_a_trigger(tmp_path, fi
     assert refusals[0] == refusals[1]
     with pytest.raises(api.FsslError, match="real pictures"):
         api.serve(run_dir=tmp_path / "run", initial_weights=file, inspection_data="noise", settings=settings)
+
+
+def test_a_run_folder_brings_its_own_pictures_unless_they_are_noise(tmp_path, monkeypatch):
+    monkeypatch.setattr(finished, "SEARCH_STEPS", 1)
+    real, noise = (
+        run_here(tmp_path / data, 1, **{"inspection.data": data, "inspection.images": 32}).path
+        for data in ("digits", "noise")
+    )
+    assert not scan_file(real, Examination(), None).suspect
+    with pytest.raises(api.FsslError, match="--data PATH"):
+        scan_file(noise, Examination(), None)
 
 
 class WithoutGradient(torch.nn.Conv2d):

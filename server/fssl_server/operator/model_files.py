@@ -67,10 +67,9 @@ def _opened(model: Path, settings: Examination) -> tuple[Network, Tensor]:
 
 
 def _pictures_of(run: RunFolder, side: int) -> Tensor:
-    if run.inspection.is_file():
-        images, saved = read_weights(run.inspection)["images"], run.read_header()["settings"]
-        if images.shape[-1] == side and saved and saved["inspection"]["data"] != "noise":
-            return images
+    kept = read_weights(run.inspection) if run.inspection.is_file() else {}
+    if kept and kept["images"].shape[-1] == side and not kept.get("noise"):
+        return kept["images"]
     raise SettingsError("Give about 100 pictures of the kind that the encoder is used on, as --data PATH.")
 
 

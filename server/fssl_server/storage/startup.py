@@ -69,7 +69,8 @@ def start_or_resume(folder: RunFolder, settings: ServerSettings, inspector: Insp
     described = {"settings": stated, "contents": contents, "resolved": definition.resolved}
     header = _continued(folder, definition, inspector, contents, change_settings) if folder.header.exists() else None
     model = b"" if header else _checked_first_model(settings, inspector)
-    inspection = serialize({"images": inspector.images, "labels": inspector.labels})
+    noise = torch.tensor(settings.inspection.data == "noise")
+    inspection = serialize({"images": inspector.images, "labels": inspector.labels, "noise": noise})
     write_atomically(folder.inspection, inspection, PRIVATE_FILE)
     write_atomically(folder.secret, inspector.secret.encode(), PRIVATE_FILE)
     if header:
