@@ -23,10 +23,11 @@ class Case:
         torch.set_num_threads(1)
         allocator.reuse_freed_memory()
         given = {"initial_weights": WEIGHTS, "model": {"image_size": side}, "inspection": {"data": "own"}}
-        self.task = task = task_of(server_settings(given).plan)
+        settings = server_settings(given)
+        self.task = task = task_of(settings.plan)
         examples = open_data(data).train.sample(100 + uploads * IMAGES_EACH, 0).load(side)
         self.own, self.network = examples[:100], task.make_network(CPU)
-        task.start_from(self.network, WEIGHTS)
+        task.start_from(self.network, settings.initial_weights)
         self.base, self.trained = self.network.snapshot(), []
         for number in range(uploads):
             task.begin(self.network, self.base)
