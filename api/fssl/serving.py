@@ -52,7 +52,10 @@ class Server:
     def __init__(
         self, *, settings: Mapping[str, Any] | None = None, change_settings: bool = False, **named: Any
     ) -> None:
-        self._settings, self._stop = server_settings(as_settings(named, settings)), threading.Event()
+        given = server_settings(as_settings(named, settings))
+        # The program around it may change its working folder meanwhile.
+        paths = {"run_dir": given.run_dir.absolute(), "tls": given.tls and given.tls.absolute()}
+        self._settings, self._stop = given.model_copy(update=paths), threading.Event()
         listening: Future[Any] = Future()
         # A notebook's own thread already has an event loop.
         thread = ThreadPoolExecutor(1)
