@@ -109,7 +109,7 @@ class Results:
 
     def __init__(self, owner: FileCache, database: sqlite3.Connection | None, kind: str) -> None:
         self._owner, self._database, self._kind = owner, database, kind
-        self._stamp = ""
+        self._stamps: dict[str, str] = {}
         self.fresh: list[tuple[bytes, str, int, str, bytes]] = []
 
     @property
@@ -118,18 +118,18 @@ class Results:
 
     def get(self, path: str, frame: int = 0) -> bytes | None:
         if self._database and self.usable:
-            self._stamp = _stamp(path)
+            stamp = self._stamps[path] = _stamp(path)
             with self._owner.guarded():
-                key = self._owner.key(path), self._kind, frame, self._stamp
+                key = self._owner.key(path), self._kind, frame, stamp
                 query = "SELECT value FROM results WHERE (path, kind, frame, stamp) = (?, ?, ?, ?)"
                 for (value,) in self._database.execute(query, key).fetchall():
                     return bytes(value)
         return None
 
     def put(self, path: str, value: bytes, frame: int = 0) -> None:
-        """For the file of the last `get`, as it was then: it may have changed during the work."""
-        if self._stamp:
-            self.fresh.append((self._owner.key(path), self._kind, frame, self._stamp, value))
+        """For the file as it was at its `get`: it may have changed during the work."""
+        if stamp := self._stamps.get(path):
+            self.fresh.append((self._owner.key(path), self._kind, frame, stamp, value))
 
 
 @cache

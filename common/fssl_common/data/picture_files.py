@@ -8,12 +8,14 @@ import os
 import threading
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fssl_common.data.cache import FileCache
+from fssl_common.data.decoders import each_decoded
 from fssl_common.data.findings import Findings
 from fssl_common.data.formats import TooLargeError, frames_of_each, may_be_deep, read_picture
 from fssl_common.data.formats.raster import Raster
@@ -75,26 +77,33 @@ class PictureFiles:
         return digest.hexdigest()
 
     def _pixels(self, indices: list[int], size: int, corrupt: dict[str, None]) -> dict[int, NDArray[np.uint8]]:
-        found = {}
+        def attempt(place: tuple[str, int]) -> tuple[NDArray[np.uint8], str | None] | str:
+            try:
+                return self._decode(*place, size)
+            except TooLargeError:
+                raise
+            except DataError as error:
+                return str(error)
+
+        found, missing = {}, {}
         with self._cache.opened(f"pixels {size}") as known:
             for index in indices:
-                path, frame = self._paths[self.file_of[index]], self._frame_of[index]
-                if kept := known.get(path, frame):
-                    shown, _, content = kept.partition(b"\n")
-                    if shown == self._how_shown(json.loads(shown)[0]):
-                        found[index] = np.frombuffer(content, np.uint8).reshape(3, size, size)
+                place = self._paths[self.file_of[index]], self._frame_of[index]
+                shown, _, content = (known.get(*place) or b"").partition(b"\n")
+                if shown and shown == self._how_shown(json.loads(shown)[0]):
+                    found[index] = np.frombuffer(content, np.uint8).reshape(3, size, size)
+                else:
+                    missing[index] = place
+            with closing(each_decoded(attempt, list(missing.values()))) as outcomes:
+                for (index, (path, frame)), outcome in zip(missing.items(), outcomes, strict=True):
+                    if isinstance(outcome, str):
+                        corrupt[outcome] = None
+                        if len(corrupt) == MAX_NAMED_FILES:
+                            break
                         continue
-                try:
-                    found[index], kind = self._decode(path, frame, size)
-                except TooLargeError:
-                    raise
-                except DataError as error:
-                    corrupt[str(error)] = None
-                    if len(corrupt) == MAX_NAMED_FILES:
-                        break
-                    continue
-                if known.usable:
-                    known.put(path, self._how_shown(kind) + b"\n" + found[index].tobytes(), frame)
+                    found[index], kind = outcome
+                    if known.usable:
+                        known.put(path, self._how_shown(kind) + b"\n" + found[index].tobytes(), frame)
         return found
 
     def _how_shown(self, kind: str | None) -> bytes:

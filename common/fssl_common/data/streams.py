@@ -7,10 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from fssl_common.data.decoders import decoders
 from fssl_common.data.images import MAX_LOADED_BYTES, Examples, Split
-from fssl_common.runtime.limits import usable_cores
-
-MOST_DECODERS = 8
 
 
 class Stream(Examples):
@@ -39,12 +37,12 @@ class Stream(Examples):
 
     def in_batches(self, batches: Sequence[Tensor]) -> Iterator[Examples]:
         # On a CPU the training needs the cores, and takes far longer than one thread's decoding.
-        decoders = 1 if self.labels.device.type == "cpu" else min(MOST_DECODERS, usable_cores())
+        threads = 1 if self.labels.device.type == "cpu" else decoders()
         on_cpu = torch.cat(list(batches)).cpu().split([len(batch) for batch in batches])
-        pool = ThreadPoolExecutor(decoders)
+        pool = ThreadPoolExecutor(threads)
         try:
-            ahead = deque(pool.submit(self._decoded, rows) for rows in on_cpu[: decoders + 1])
-            for place in range(decoders + 1, len(on_cpu) + decoders + 1):
+            ahead = deque(pool.submit(self._decoded, rows) for rows in on_cpu[: threads + 1])
+            for place in range(threads + 1, len(on_cpu) + threads + 1):
                 batch = ahead.popleft().result()
                 ahead.extend(pool.submit(self._decoded, rows) for rows in on_cpu[place : place + 1])
                 yield batch.to(self.labels.device)

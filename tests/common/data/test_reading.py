@@ -63,6 +63,16 @@ def test_a_corrupt_picture_is_named(tmp_path, keep):
         pixels(tmp_path)
 
 
+def test_photos_that_threads_decode_keep_their_order_and_each_torn_one_is_named(tmp_path):
+    for number in range(12):
+        save(tmp_path / f"{number:02}.bmp", Image.new("RGB", (200, 200), (20 * number, 0, 0)))
+    assert pixels(tmp_path)[:, 0, 0, 0].tolist() == list(range(0, 240, 20))
+    for name in ("03.bmp", "07.bmp"):
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:60_000])
+    with pytest.raises(DataError, match=r"03\.bmp cannot be read.*\n.*07\.bmp cannot be read"):
+        pixels(tmp_path)
+
+
 def test_labels_follow_class_names_where_the_test_folder_lacks_one(tmp_path):
     accented = unicodedata.normalize("NFD", "élan")
     for name in ("Train/cat/1.png", "Train/dog/deep/2.png", "Train/élan/3.png", "Train/4.png"):
