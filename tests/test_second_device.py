@@ -10,9 +10,11 @@ import fssl as api
 from fssl_client.participant import Participant
 from fssl_client.settings import ClientSettings
 from fssl_common import registry
+from fssl_common.data.images import Examples
 from fssl_common.models.weights import serialize
-from fssl_common.settings.plan import DataDeclaration, ModelSettings, TaskChoice
-from fssl_common.tasks import task_of
+from fssl_common.runtime import devices
+from fssl_common.settings.plan import DataDeclaration, ModelSettings, Plan, TaskChoice
+from fssl_common.tasks import settled, task_of
 from fssl_lab.experiment.settings import load_experiment
 from fssl_lab.measure import device_check
 from fssl_lab.measure.device_check import DeviceCheck
@@ -24,7 +26,7 @@ from tests.support.experiments import run_toy
 from tests.support.parties import fssl, random_images, sets
 from tests.support.plugins import named
 from tests.support.rounds import BRIEF, CPU, PLAN, SUPERVISED_PLAN, aggregator_of, fresh_network, images, perturbed
-from tests.support.second_device import DEVICE, second_device
+from tests.support.second_device import DEVICE, second_device, waits
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +85,28 @@ def test_every_attack_and_task_trains(role, tmp_path):
     model = serialize(network.part(network.snapshot(), "shared"))
     assert participant.device == DEVICE and model not in [participant.train(model, number) for number in (1, 2)]
     assert participant._examples.images.device == CPU
+
+
+def test_the_stand_in_counts_each_wait_for_the_device():
+    values = torch.ones(2).to(DEVICE)
+    waits.clear()
+    assert [float(values.sum()), values.cpu().tolist(), len(values[values > 0])] == [2, [1, 1], 2] and len(waits) == 3
+
+
+@pytest.mark.parametrize("name", registry.registered("task"))
+def test_no_step_of_a_task_waits_for_the_device(name):
+    plan = Plan(model={"encoder": "timm:test_vit" if name == "mae" else "small-cnn"}, task=name)
+    task = task_of(settled(plan, lambda: ["a", "b"]))
+    network, examples = task.make_network(DEVICE), Examples(images(4), torch.arange(4) % 2).to(DEVICE)
+    task.begin(network, network.snapshot())
+
+    def waited(steps):
+        waits.clear()
+        task.train(network, examples, devices.generator(DEVICE, 0), epochs=steps)
+        return list(waits)
+
+    waited(1)  # It fills the caches.
+    assert waited(2) == waited(1)
 
 
 def test_the_commands(tmp_path):

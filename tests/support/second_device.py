@@ -17,6 +17,12 @@ from fssl_common.runtime import devices
 
 DEVICE, CPU = torch.device("meta"), torch.device("cpu")
 _INDEXING = {torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.index_put_}
+_ATEN = torch.ops.aten
+# Their result, or its shape, depends on values that the host must fetch.
+_FETCHING = {_ATEN._local_scalar_dense, _ATEN.equal, _ATEN.nonzero, _ATEN.masked_select, _ATEN._unique2}
+
+waits = []
+"""Each operation so far for which a GPU's host would have waited."""
 
 
 class OnDevice(torch.Tensor):
@@ -34,6 +40,7 @@ class OnDevice(torch.Tensor):
         return _compute(operation, args, kwargs or {})
 
     def tolist(self):
+        waits.append("tolist")
         return self.values_on_cpu.tolist()
 
     def __repr__(self):
@@ -59,6 +66,15 @@ def _generator(device, seed):
     return made
 
 
+def _waits_for(operation, args, target):
+    kind = operation.overloadpacket
+    if kind in (_ATEN._to_copy, _ATEN.copy_):
+        return isinstance(source := args[kind is _ATEN.copy_], torch.Tensor) and source.device != target
+    if kind in _INDEXING and isinstance(args[0], OnDevice):
+        return any(index is not None and (index.dtype == torch.bool or index.device == CPU) for index in args[1])
+    return kind in _FETCHING and isinstance(args[0], OnDevice)
+
+
 def _compute(operation, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     ours = {id(tensor.values_on_cpu): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
@@ -72,6 +88,8 @@ def _compute(operation, args, kwargs):
             raise RuntimeError(f"{operation} got tensors on two devices")
     if (generator := kwargs.get("generator")) is not None and (generator._cdata in _generators) != (target == DEVICE):
         raise RuntimeError(f"{operation} got a generator of another device")
+    if _waits_for(operation, args, target):
+        waits.append(str(operation))
     kwargs = kwargs | {"device": CPU} if kwargs.get("device") else kwargs
     args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.values_on_cpu, (args, kwargs))
     result = operation(*args, **kwargs)
