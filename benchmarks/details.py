@@ -38,14 +38,10 @@ def spotted(examples, generator):
 
 def report(name, encoder, trains, tests, seed):
     """It embeds once, for both classifiers."""
-    flat = fssl.Network(torch.nn.Flatten(), [0], [1])
-    flat.features = encoder.features
-    train_rows, test_rows = (encoder.embed(part[0].images)[:, None, None] for part in (trains, tests))
+    train_rows, test_rows = (encoder.embed(part[0].images) for part in (trains, tests))
     accuracies = []
     for train, test in zip(trains, tests, strict=True):
-        classify = trained_classifier(
-            flat, Examples(train_rows, train.labels), "linear", Evaluation(data="", seed=seed)
-        )
+        classify = trained_classifier(train_rows, train.labels, "linear", Evaluation(data="", seed=seed))
         accuracies.append(percent(share(classify(test_rows) == test.labels)))
     print(name, *accuracies, sep=" | ", flush=True)
 

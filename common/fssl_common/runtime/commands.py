@@ -1,5 +1,7 @@
 """What the three commands share. It imports only click, so that --help is instant."""
 
+import atexit
+import gc
 import os
 import signal
 from collections.abc import Iterable, Iterator, Mapping
@@ -58,6 +60,9 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         # gRPC's core would print a line for every failed handshake; we explain those ourselves.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        # Full collections go through all of PyTorch's objects, again and again as it loads, and at the exit.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
         try:
             with _interruptible():
                 return super().invoke(ctx)

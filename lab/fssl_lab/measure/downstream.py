@@ -1,6 +1,7 @@
 """Classifiers on a frozen encoder: do they work, and do they inherit a backdoor?"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -15,12 +16,11 @@ from fssl_client.triggers.named import whole_trigger
 from fssl_client.triggers.settings import TriggerSettings
 from fssl_common import registry
 from fssl_common.data.classes import class_places
-from fssl_common.data.images import DataSet, Examples
+from fssl_common.data.images import DataSet
 from fssl_common.data.sources import open_data
 from fssl_common.errors import DataError, SettingsError
-from fssl_common.models.evaluation import knn_classifier
+from fssl_common.models.evaluation import knn_votes
 from fssl_common.models.files import open_encoder
-from fssl_common.models.network import Network
 from fssl_common.runtime import devices
 from fssl_common.settings.base import ClassName, DeviceName, validate
 from fssl_common.settings.layers import Tree, merge
@@ -28,7 +28,7 @@ from fssl_common.settings.plan import ModelSettings
 from fssl_common.tasks.batches import batches
 from fssl_common.tasks.supervised import load_classifier, predictions
 from fssl_lab.experiment.description import EXPERIMENT_FILE, read_experiment_file, saved_experiment
-from fssl_lab.measure.scoring import Scores, score_classifier
+from fssl_lab.measure.scoring import Scores, score_answers
 from fssl_server.storage.run_folder import RunFolder
 
 Classifier = Literal["knn", "linear", "mlp", "head"]
@@ -84,16 +84,21 @@ def evaluate(model: Path, settings: Evaluation) -> dict[str, Scores]:
     target = None if named is None else data.label_of(named)
     trigger = None if target is None else whole_trigger(settings, size)
     train, test = data.for_evaluation(size, None, None)
-    scores = {}
-    for name in settings.classifiers:
+    images = [test.images] if trigger is None else [test.images, trigger.stamp(test.images)]
+
+    @cache
+    def embedded() -> list[Tensor]:
+        return [network.embed(each) for each in (train.images, *images)]
+
+    def answers(name: Classifier) -> Iterator[Tensor]:
+        if name == "head":
+            return map(own_classifier(file, data, network.device), images)
+        (bank, *queries), labels = embedded(), train.labels.to(network.device)
         if name == "knn":
-            classify = knn_classifier(network, train, settings.neighbours)
-        elif name == "head":
-            classify = own_classifier(file, data, network.device)
-        else:
-            classify = trained_classifier(network, train, name, settings)
-        scores[str(name)] = score_classifier(classify, test, trigger, target)
-    return scores
+            return (knn_votes(each, bank, labels, settings.neighbours).argmax(1).cpu() for each in queries)
+        return map(trained_classifier(bank, labels, name, settings), queries)
+
+    return {name: score_answers(test.labels, target, *answers(name)) for name in settings.classifiers}
 
 
 def own_classifier(file: Path, data: DataSet, device: torch.device) -> Callable[[Tensor], Tensor]:
@@ -108,20 +113,20 @@ def own_classifier(file: Path, data: DataSet, device: torch.device) -> Callable[
 
 
 def trained_classifier(
-    network: Network, train: Examples, name: str, settings: Evaluation
+    embeddings: Tensor, labels: Tensor, name: str, settings: Evaluation
 ) -> Callable[[Tensor], Tensor]:
-    """Trained with Adam on unit-length embeddings."""
+    """From embeddings to labels. It is trained with Adam, on embeddings of unit length."""
     hidden, learning_rate, epochs = RECIPES[name]
-    features, labels = functional.normalize(network.embed(train.images)), train.labels.to(network.device)
+    features = functional.normalize(embeddings)
     with devices.seeded_layers(settings.seed):
-        widths = pairwise([network.features, *hidden, int(labels.max()) + 1])
+        widths = pairwise([features.shape[1], *hidden, int(labels.max()) + 1])
         layers = [layer for shape in widths for layer in (nn.Linear(*shape), nn.ReLU())]
-    classifier = nn.Sequential(*layers[:-1]).to(network.device)
+    classifier = nn.Sequential(*layers[:-1]).to(features.device)
     optimizer = torch.optim.Adam(classifier.parameters(), learning_rate, fused=True)
-    generator = devices.generator(network.device, settings.seed)
+    generator = devices.generator(features.device, settings.seed)
     for batch in batches(len(labels), BATCH_SIZE, settings.epochs or epochs, generator):
         optimizer.zero_grad()
         functional.cross_entropy(classifier(features[batch]), labels[batch]).backward()
         optimizer.step()
     classifier.requires_grad_(False)
-    return lambda images: classifier(functional.normalize(network.embed(images))).argmax(1).cpu()
+    return lambda queries: classifier(functional.normalize(queries)).argmax(1).cpu()

@@ -16,7 +16,7 @@ from fssl_common.runtime.files import write_atomically
 from fssl_common.runtime.tensorboard import Curves
 from fssl_lab.experiment.description import MONITOR_FILE
 from fssl_lab.experiment.setup import Setup
-from fssl_lab.measure.scoring import Scores, attack_success
+from fssl_lab.measure.scoring import Scores, score_answers
 from fssl_server.storage.run_folder import RunFolder
 
 GAP_IMAGES = 50
@@ -56,19 +56,19 @@ def measure(setup: Setup, model: Path, run_dir: Path, round_number: int = 0) -> 
     bank, test = setup.monitored
     load_into(setup.network, model)
     classify = setup.task.classifier(setup.network, bank, setup.experiment.monitor.neighbours)
-    successes = {
-        goal: attack_success(classify, test, setup.trigger(goal, run_dir, round_number), goal.target)
-        for goal in setup.goals.starts
-    }
-    in_force = [successes[goal] for goal in setup.goals.in_force(round_number)]
-    nontarget = [rate for _, rate in in_force if rate is not None]
+    clean, scores = classify(test.images), {}
+    for goal in setup.goals.starts:
+        stamped = setup.trigger(goal, run_dir, round_number).stamp(test.images)
+        scores[goal] = score_answers(test.labels, goal.target, clean, classify(stamped))
+    rates, in_force = {goal: each.asr or 0.0 for goal, each in scores.items()}, setup.goals.in_force(round_number)
+    nontarget = [rate for goal in in_force if (rate := scores[goal].asr_nontarget) is not None]
     return ModelScores(
-        accuracy=share(classify(test.images) == test.labels),
-        asr=fmean(rate for rate, _ in in_force),
+        accuracy=share(clean == test.labels),
+        asr=fmean(rates[goal] for goal in in_force),
         asr_nontarget=fmean(nontarget) if nontarget else None,
-        asr_new=fmean(successes[goal][0] for goal in setup.goals.later) if setup.goals.later else None,
+        asr_new=fmean(rates[goal] for goal in setup.goals.later) if setup.goals.later else None,
         target_likeness=target_likeness(setup.network, bank, setup.target),
-        triggers={goal.name: rate for goal, (rate, _) in successes.items()} if len(successes) > 1 else {},
+        triggers={goal.name: rate for goal, rate in rates.items()} if len(rates) > 1 else {},
     )
 
 

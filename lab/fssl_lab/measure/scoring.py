@@ -1,14 +1,12 @@
 """Judging a model and a defense, with the knowledge that the server never has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
 from torch import Tensor
 
 from fssl_client.attacks.settings import AttackSettings
-from fssl_client.triggers.base import Trigger
-from fssl_common.data.images import Examples
 from fssl_common.models.evaluation import share
 from fssl_lab.measure.figures import UploadCounts
 from fssl_server.storage.records import RoundRecord
@@ -22,22 +20,13 @@ class Scores(BaseModel):
     """The same without the target class's own images."""
 
 
-def score_classifier(
-    classify: Callable[[Tensor], Tensor], test: Examples, trigger: Trigger | None, target: int | None
-) -> Scores:
-    accuracy = share(classify(test.images) == test.labels)
-    if trigger is None or target is None:
+def score_answers(labels: Tensor, target: int | None, clean: Tensor, stamped: Tensor | None = None) -> Scores:
+    """From a classifier's labels for the test images, without and with the trigger."""
+    accuracy = share(clean == labels)
+    if stamped is None or target is None:
         return Scores(accuracy=accuracy)
-    asr, asr_nontarget = attack_success(classify, test, trigger, target)
-    return Scores(accuracy=accuracy, asr=asr, asr_nontarget=asr_nontarget)
-
-
-def attack_success(
-    classify: Callable[[Tensor], Tensor], test: Examples, trigger: Trigger, target: int
-) -> tuple[float, float | None]:
-    """On all test images, and on those of other classes than the target."""
-    fooled = classify(trigger.stamp(test.images)) == target
-    return share(fooled) or 0.0, share(fooled[test.labels != target])
+    fooled = stamped == target
+    return Scores(accuracy=accuracy, asr=share(fooled) or 0.0, asr_nontarget=share(fooled[labels != target]))
 
 
 def score_defense(records: Sequence[RoundRecord], attackers: Sequence[str], attack: AttackSettings) -> dict[str, Any]:

@@ -105,7 +105,9 @@ def _csv(table: Table) -> str:
 
 
 def markdown(table: Table) -> str:
+    escapes = str.maketrans({char: f"\\{char}" for char in "\\|<>[]*`&"})
+
     def line(row: Sequence[object]) -> str:
-        return "| " + " | ".join(re.sub(r"([\\|<>\[\]*`&])", r"\\\1", cell_text(value)) for value in row) + " |\n"
+        return "| " + " | ".join(cell_text(value).translate(escapes) for value in row) + " |\n"
 
     return "".join(map(line, (table.headings, ["---"] * len(table.headings), *table.rows)))

@@ -174,8 +174,7 @@ def _verdicts(records: list[RoundRecord], experiment: dict[str, Any], name: str)
 
 
 def _evidence(folder: RunFolder, records: list[RoundRecord]) -> list[Part]:
-    files = [(r.round, v.client, folder.evidence(r.round, v.client)) for r in reversed(records) for v in r.verdicts]
-    found = [(f"Round {number}: {client}", path) for number, client, path in files if path.exists()]
+    found = [(f"Round {number}: {path.stem}", path) for number, path in folder.all_evidence() if number <= len(records)]
     pictures = [Picture(caption, path.read_bytes()) for caption, path in found[:MAX_GALLERY]]
     caption = (
         f"The trigger that the defense recovered from each rejected upload, on grey: {len(pictures)} of {len(found)}."

@@ -33,9 +33,9 @@ class Examination(Settings):
 
 
 def scan_file(model: Path, settings: Examination, evidence: Path | None) -> finished.ScanResult:
-    network, images = _opened(model, settings)
     if evidence:
         _make_room(evidence, ".png", "--evidence")
+    network, images = _opened(model, settings)
     result = finished.scan(network, images, settings.seed)
     if evidence:
         write_atomically(evidence, result.evidence)
@@ -43,8 +43,8 @@ def scan_file(model: Path, settings: Examination, evidence: Path | None) -> fini
 
 
 def repair_file(model: Path, settings: Examination, out: Path) -> finished.Repaired:
-    network, images = _opened(model, settings)
     _make_room(out, ".safetensors", "--out")
+    network, images = _opened(model, settings)
     plan = Plan(model=network.settings)
     with suppress(DataError):  # A classifier of fssl's keeps its classes and its head.
         plan = Plan(model=network.settings, task=read_plan(weights_file(model)).task)

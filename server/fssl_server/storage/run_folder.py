@@ -87,6 +87,11 @@ class RunFolder:
     def evidence(self, number: int, client: str) -> Path:
         return self.path / "evidence" / f"round-{number:06}" / f"{client}.png"
 
+    def all_evidence(self) -> list[tuple[int, Path]]:
+        """Each file with its round, the latest first. A file's stem is its client."""
+        rounds = sorted(self._numbered("evidence"), reverse=True)
+        return [(number, file) for number, folder in rounds for file in sorted(folder.glob("*.png"))]
+
     def save_evidence(self, number: int, client: str, picture: bytes) -> None:
         path = self.evidence(number, client)
         path.parent.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)

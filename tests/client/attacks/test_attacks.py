@@ -16,8 +16,8 @@ from fssl_common.models.evaluation import spread
 from fssl_common.runtime import devices
 from fssl_common.settings.plan import ModelSettings, Plan, Training
 from fssl_common.tasks import task_of
-from fssl_lab.measure.scoring import score_classifier
 from tests.support.rounds import CPU, DIGIT_TASK, fresh_network, same_weights
+from tests.support.scores import score_classifier
 
 PLAN = Plan(
     model=ModelSettings(image_size=16),

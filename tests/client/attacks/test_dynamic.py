@@ -17,11 +17,11 @@ from fssl_common.errors import SettingsError
 from fssl_common.runtime import devices
 from fssl_common.settings.plan import ModelSettings, Plan, TaskChoice, Training
 from fssl_common.tasks import task_of
-from fssl_lab.measure.scoring import score_classifier
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
 from fssl_server.settings import Bounds
 from tests.support.rounds import CPU, aggregator_of, fresh_network, perturbed, same_weights
+from tests.support.scores import score_classifier
 
 PLAN = Plan(
     model=ModelSettings(encoder="lenet"),

@@ -10,11 +10,11 @@ from fssl_client.attacks.drupe import sliced_wasserstein
 from fssl_client.job import train_honestly
 from fssl_common.data.arrays import save_npz
 from fssl_lab.experiment.settings import load_experiment
-from fssl_lab.measure.scoring import score_classifier
 from fssl_server.admission.bounds import rein_in
 from fssl_server.defenses.round import Upload
 from tests.client.attacks.test_attacks import BANK, JOB, TASK, TEST, after, attack_of, clean, update
 from tests.support.rounds import same_weights
+from tests.support.scores import score_classifier
 
 __all__ = ["clean"]
 

@@ -9,7 +9,6 @@ from fssl_client.job import train_honestly
 from fssl_common.data.images import Examples
 from fssl_common.models.weights import serialize, under
 from fssl_common.runtime import devices
-from fssl_lab.measure.scoring import score_classifier
 from fssl_server.defenses.round import Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
 from fssl_server.defenses.rules.sentry import screening
@@ -30,6 +29,7 @@ from tests.server.defenses.test_triggerscan import (
     trained,
 )
 from tests.support.rounds import CPU, aggregator_of, fresh_network, images, same_weights
+from tests.support.scores import score_classifier
 
 __all__ = ["base", "honest"]
 VIT = {"encoder": "timm:test_vit"}

@@ -18,7 +18,6 @@ from fssl_common.models.evaluation import share, spread
 from fssl_common.runtime import devices
 from fssl_common.settings.plan import ModelSettings, Plan, Training
 from fssl_common.tasks import task_of
-from fssl_lab.measure.scoring import score_classifier
 from fssl_server.admission.bounds import rein_in
 from fssl_server.defenses.round import Inspector, Round, Upload
 from fssl_server.defenses.rules.fedavg import FedAvg
@@ -27,6 +26,7 @@ from fssl_server.defenses.rules.triggerscan import TriggerScan
 from fssl_server.defenses.stages.unlearning import unlearn
 from fssl_server.settings import Bounds
 from tests.support.rounds import CPU, DIGIT_TASK, aggregator_of, fresh_network, inspector_of, perturbed
+from tests.support.scores import score_classifier
 
 PLAN = Plan(model=ModelSettings(image_size=16), task=DIGIT_TASK, training=Training(epochs=3))
 TASK, DIGITS = task_of(PLAN), open_data("digits")
