@@ -22,6 +22,8 @@ from fssl_server.transport.receiving import Receiver
 log = logging.getLogger(__name__)
 
 HEARTBEATS_BEFORE_ABSENT = 4
+# Between two clients' tasks. A thousand downloads that start at once would hold up every other call.
+TASK_GAP_SECONDS = 0.003
 
 
 @contextlib.asynccontextmanager
@@ -48,7 +50,7 @@ class Service:
         self._receiver = Receiver(federation, checker)
         self._plan_json = federation.settings.plan.model_dump_json()
         self._heartbeat = federation.settings.absent_after / HEARTBEATS_BEFORE_ABSENT
-        self._news = asyncio.Event()
+        self._news, self._turn = asyncio.Event(), asyncio.Lock()
         self.activity = asyncio.Event()
         """Set when a call may have moved the round on."""
         self.defense: Progress | None = None
@@ -80,6 +82,8 @@ class Service:
                 async with asyncio.timeout(self._heartbeat):
                     while not (task := self._task_for(caller.client)):
                         await self._news.wait()
+                async with self._turn:
+                    await asyncio.sleep(TASK_GAP_SECONDS)
                 return task
             return pb.Task(kind=pb.Task.WAIT)
 
