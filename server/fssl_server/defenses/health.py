@@ -18,6 +18,8 @@ from fssl_server.storage.records import Health
 EMBEDDED_IMAGES = 16
 # A training step on more would be the peak of the server's memory.
 STEP_IMAGES = 8
+# Above this side, half as many keep the step from being most of a round.
+LARGE_SIDE = 160
 # With a slope of less than this share of the loss, weight decay is all that an optimizer follows.
 DEAD_SLOPE = 1e-6
 # Embeddings that differ by rounding alone.
@@ -47,7 +49,8 @@ def measure(inspector: Inspector, weights: Weights) -> Health:
     loss = gradient = None
     checked = [embeddings]
     if task:
-        rows = torch.arange(max(2, min(STEP_IMAGES, len(images))), device=network.device)
+        most = STEP_IMAGES // 2 if images.shape[-1] > LARGE_SIDE else STEP_IMAGES
+        rows = torch.arange(max(2, min(most, len(images))), device=network.device)
         # Made-up labels leave a slope even in a classifier that knows all of these images.
         examples = Examples(images[rows % len(images)], rows % max(1, len(task.class_names)))
         task.begin(network, weights)
