@@ -73,6 +73,8 @@ def wrap(module: nn.Module, images: Tensor | None, device: torch.device, embeddi
         BareModule(module, low, high, embedding).on(device).declare(),
         images.expand(-1, 3, -1, -1).to(device),
     )
+    if isinstance(module, Network):  # Somebody else's module may not bear bfloat16.
+        network.use_precision()
     try:
         if len(pixels):
             network.embed(pixels[:2])

@@ -13,10 +13,13 @@ from fssl_common import registry
 from fssl_common.errors import SettingsError
 from fssl_common.models.lora import add_adapters
 from fssl_common.models.weights import Weights
-from fssl_common.settings.plan import ModelSettings
+from fssl_common.runtime import devices
+from fssl_common.settings.plan import ModelSettings, Precision
 
 # Bounds the activations of one inference pass: 512 images of 32 pixels.
 PIXELS_PER_PASS = 512 * 32 * 32
+# Parameters. On a CPU, a smaller model spends most of a step outside its matrix products.
+BFLOAT16_GAINS_ABOVE = 1_000_000
 
 Sharing = Literal["shared", "frozen", "local"]
 
@@ -70,6 +73,13 @@ class Network(nn.Module):
     def normalized(self, images: Tensor) -> Tensor:
         pixels = images / 255 if images.dtype == torch.uint8 else images
         return ((pixels - self.mean) / self.std).contiguous(memory_format=self.layout)
+
+    def use_precision(self, precision: Precision = "auto") -> Self:
+        """For training on the device that it is on."""
+        gains = self.device.type != "cpu" or sum(map(torch.numel, self.parameters())) > BFLOAT16_GAINS_ABOVE
+        automatic = precision == "auto" and gains and devices.has_bfloat16(self.device)
+        self.trains_in_bfloat16 = automatic or precision == "bfloat16"
+        return self
 
     def training_precision(self) -> AbstractContextManager[object]:
         """For a forward pass in training. bfloat16 needs no loss scaling, and so no host sync."""

@@ -26,8 +26,6 @@ from fssl_common.settings.plugins import Plugin
 from fssl_common.tasks.batches import OnStep, shuffled
 
 LAST_RATE = 0.1
-# Parameters. On a CPU, a smaller model spends most of a step outside its matrix products.
-BFLOAT16_GAINS_ABOVE = 1_000_000
 
 
 class Task(Plugin):
@@ -129,10 +127,7 @@ class Task(Plugin):
         with devices.seeded_layers(derive_seed(self.plan.seed, "first model")):
             network = build_network(self.plan.model)
             network.head = self.head_for(network)
-        network.on(device).declare(self._sharing)
-        gains = device.type != "cpu" or sum(tensor.numel() for tensor in network.parameters()) > BFLOAT16_GAINS_ABOVE
-        automatic = self.plan.precision == "auto" and gains and devices.has_bfloat16(device)
-        network.trains_in_bfloat16 = automatic or self.plan.precision == "bfloat16"
+        network.on(device).declare(self._sharing).use_precision(self.plan.precision)
         for pattern in self.plan.model.frozen or ():
             if not fnmatch.filter(names := network.encoder.state_dict(), pattern):
                 raise unknown_name("tensor in model.frozen", pattern, names)

@@ -63,7 +63,7 @@ def _opened(model: Path, settings: Examination) -> tuple[Network, Tensor]:
     else:
         images = _pictures_of(RunFolder(model), network.settings.image_size)[: settings.images]
     device = devices.pick_device(settings.device)
-    return network.on(device), images.to(device)
+    return network.on(device).use_precision(), images.to(device)
 
 
 def _pictures_of(run: RunFolder, side: int) -> Tensor:
