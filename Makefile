@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 GENERATOR := .venv-stubs
 FLOWER := .venv-flower
 NVFLARE := .venv-nvflare
+LIGHTLY := .venv-lightly
 DATA ?= cifar10
 PROTOC := $(GENERATOR)/bin/python -m grpc_tools.protoc -Ifssl_common/wire=proto/fssl/v1 fssl_common/wire/federation.proto
 
@@ -21,8 +22,8 @@ test: install
 test-cluster: install $(FLOWER)/.installed $(NVFLARE)/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal -m 'cluster or slow'
 
-benchmarks: install $(FLOWER)/.installed
-	$(BIN)/python -m benchmarks --flower $(FLOWER) --data '$(DATA)'
+benchmarks: install $(FLOWER)/.installed $(NVFLARE)/.installed $(LIGHTLY)/.installed
+	$(BIN)/python -m benchmarks --data '$(DATA)'
 
 tables: install
 	$(BIN)/python -m benchmarks.tables
@@ -60,4 +61,9 @@ $(FLOWER)/.installed:
 $(NVFLARE)/.installed:
 	$(PYTHON) -m venv $(NVFLARE)
 	$(NVFLARE)/bin/pip install -q nvflare==2.9.0
+	touch $@
+
+$(LIGHTLY)/.installed:
+	$(PYTHON) -m venv $(LIGHTLY)
+	$(LIGHTLY)/bin/pip install -q lightly==1.6.0
 	touch $@

@@ -4,7 +4,7 @@ import statistics
 import sys
 
 from benchmarks.measuring import Row, processes, seconds
-from benchmarks.rounds import SILENT, free_address, server_flags, wait_for
+from benchmarks.rounds import RESNET, SILENT, free_address, server_flags, wait_for
 from fssl_client.connection import Connection
 from tests.support.relays import relay
 
@@ -15,7 +15,7 @@ def long_link(setup):
     """The upload's time includes its admission."""
     address = free_address()
     with processes() as start, relay(address, round_trip=ROUND_TRIP) as (far, _):
-        flags = server_flags(setup.folder / "run", address, "fedavg", 1, setup.repeats)
+        flags = server_flags(setup.folder / "run", address, "fedavg", 1, setup.repeats, RESNET)
         wait_for(start(sys.executable, "-m", "fssl_server", *flags, **SILENT), address)
         connection = Connection(far, "far")
         connection.join()

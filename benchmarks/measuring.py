@@ -9,13 +9,20 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-FLOWER_SIDE = Path(__file__).with_name("flower_side.py")
-QUIET_FLOWER = {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1", "no_grpc_proxy": "127.0.0.1"}
+from PIL import Image
+
+PEER_SCRIPTS = Path(__file__).with_name("peers")
+# No peer may call home.
+OFFLINE = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "LIGHTLY_DID_VERSION_CHECK": "True",
+    "no_grpc_proxy": "127.0.0.1",
+}
 
 
 @dataclass(frozen=True)
 class Setup:
-    flower: Path
     data: str
     repeats: int
     folder: Path
@@ -38,6 +45,21 @@ class Row:
         return [self.work, ours, self.against, theirs, f"{ratio:.2f}", target]
 
 
+def peer_python(name):
+    python = Path(__file__).parents[1] / f".venv-{name}/bin/python"
+    if not python.exists():
+        raise SystemExit(f"{python} does not exist. `make .venv-{name}/.installed` installs it.")
+    return python
+
+
+def write_pictures(examples, folder):
+    """As JPEG files, in a folder for each class."""
+    for number, (image, label) in enumerate(zip(examples.images, examples.labels.tolist(), strict=True)):
+        (folder / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(folder / f"{label}/{number}.jpg", quality=95)
+    return folder
+
+
 def seconds(work):
     started = time.perf_counter()
     work()
@@ -56,7 +78,7 @@ def processes():
     started = []
 
     def start(*command, **options):
-        environment = os.environ | QUIET_FLOWER
+        environment = os.environ | OFFLINE
         started.append(subprocess.Popen(list(map(str, command)), env=environment, text=True, **options))
         return started[-1]
 

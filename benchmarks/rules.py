@@ -8,7 +8,7 @@ import time
 import numpy as np
 import torch
 
-from benchmarks.measuring import FLOWER_SIDE, Row, in_turns, processes
+from benchmarks.measuring import PEER_SCRIPTS, Row, in_turns, peer_python, processes
 from fssl_common.models.weights import read_weights, serialize
 from fssl_common.settings.plan import ModelSettings, Plan
 from fssl_common.tasks import task_of
@@ -46,7 +46,14 @@ def against_flower(setup):
     for file, upload in zip(files, case.uploads, strict=True):
         np.savez(file, *(upload.weights[name].numpy() for name in case.real_valued))
     with processes() as start:
-        flower = start(setup.flower, FLOWER_SIDE, "rules", *files, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        flower = start(
+            peer_python("flower"),
+            PEER_SCRIPTS / "flower_side.py",
+            "rules",
+            *files,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
         for rule in ("krum", "median", "trimmed-mean"):
             ours, theirs = [], []
             for _ in range(setup.repeats):

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 from PIL import Image
 
 from benchmarks.measuring import Row, in_turns, seconds
@@ -48,11 +49,25 @@ def listing(setup):
     return Row("listing 200,000 files", longer, "20,000 files", shorter, at_most=12)
 
 
+def photos(setup):
+    (folder := setup.folder / "photos").mkdir()
+    for number in range(40):
+        cells = np.random.default_rng(number).integers(256, size=(300, 400, 3), dtype=np.uint8)
+        Image.fromarray(cells).resize((4000, 3000)).save(folder / f"{number}.jpg", quality=90)
+    ours, loop = in_turns(
+        setup.repeats,
+        lambda: open_data(str(folder)).train.load(224),
+        lambda: [Image.open(file).resize((224, 224)) for file in folder.iterdir()],
+    )
+    return Row("loading 40 photos of 12 megapixels", ours, "a loop over Pillow", loop)
+
+
 def starts(setup):
     commands = [("fssl-server",), ("fssl-client",), ("fssl",), *(("fssl", name) for name in main.commands)]
     slowest = max(help_seconds(command, setup.repeats) for command in commands)
     yield Row(f"the slowest --help of {len(commands)}, no torch", slowest, "the limit", 0.3, at_most=1)
     yield listing(setup)
+    yield photos(setup)
     if Path(setup.data).is_dir():
         cache, times = setup.folder / "cache", []
         with mock.patch.dict(os.environ, FSSL_CACHE=str(cache), FSSL_CACHE_IMAGES="1"):

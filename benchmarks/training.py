@@ -1,4 +1,4 @@
-"""SimCLR training, against the usual PyTorch recipe and against the model's own arithmetic."""
+"""Training, against the usual PyTorch recipe and against the model's own arithmetic."""
 
 import statistics
 
@@ -8,13 +8,15 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from benchmarks.measuring import Row, in_turns, seconds
+from fssl_common import registry
 from fssl_common.data.images import Examples
 from fssl_common.data.sources import open_data
+from fssl_common.errors import SettingsError
 from fssl_common.models.evaluation import share
 from fssl_common.runtime import allocator, devices
 from fssl_common.runtime.limits import usable_cores
 from fssl_common.settings.plan import ModelSettings, Plan
-from fssl_common.tasks import task_of
+from fssl_common.tasks import settled, task_of
 from fssl_common.tasks.simclr import contrastive_loss
 
 CPU = torch.device("cpu")
@@ -117,3 +119,25 @@ def steps_of(encoder, steps, repeats):
 
     in_turns(1, ours, bare)
     return [1000 * elapsed / steps for elapsed in in_turns(repeats * (3 if steps > 2 else 1), ours, bare)]
+
+
+def tasks(setup):
+    allocator.reuse_freed_memory()
+    for encoder, side in {"small-cnn": 32, "timm:vit_tiny_patch16_224": 96}.items():
+        model = ModelSettings(encoder=encoder, image_size=side)
+        times = {name: step_of(name, model, setup.repeats) for name in registry.registered("task")}
+        for name in filter(times.get, times):
+            yield Row(f"a step of {name}, {encoder}", times[name], "simclr", times["simclr"], "ms")
+
+
+def step_of(name, model, repeats, steps=8):
+    """None where the task cannot train this encoder."""
+    task = task_of(settled(Plan(model=model, task=name), lambda: list("0123456789")))
+    try:
+        network = task.make_network(CPU)
+    except SettingsError:
+        return None
+    task.begin(network, network.snapshot())
+    count, side = steps * PLAN.training.batch_size, model.image_size
+    examples = Examples(torch.randint(256, (count, 3, side, side), dtype=torch.uint8), torch.arange(count) % 10)
+    return 1000 * in_turns(repeats, lambda: task.train(network, examples, devices.generator(CPU, 0), 1))[0] / steps
