@@ -14,7 +14,7 @@ from torch.nn import functional
 from fssl.arguments import as_settings
 from fssl_common.errors import DataError
 from fssl_common.models.bare_module import wrap
-from fssl_common.models.evaluation import spread
+from fssl_common.models.evaluation import drift, spread
 from fssl_common.models.weights import Weights, layout_mismatch, unusable_value
 from fssl_common.runtime import devices
 from fssl_common.settings.base import DeviceName, validate
@@ -178,7 +178,7 @@ class Aggregator:
         """As by `fssl.repair` between two rounds. The old anchor would then teach it its backdoor again."""
         if not len(self._returned) or (now := self._embedded(base)).shape != self._returned.shape:
             return False
-        return bool((now - self._returned).norm(dim=1).mean() > REPLACED_DRIFT * spread(self._returned).sqrt())
+        return drift(now, self._returned, spread(self._returned)) > REPLACED_DRIFT
 
     def _admit(
         self, base: Weights, uploads: Mapping[str, Mapping[str, Tensor]], samples: Mapping[str, int]

@@ -36,6 +36,11 @@ def spread(embeddings: Tensor) -> Tensor:
     return functional.normalize(embeddings, dim=-1).var(-2, correction=0).sum(-1)
 
 
+def drift(unit: Tensor, earlier: Tensor, earlier_spread: Tensor) -> float:
+    """How far unit embeddings have moved, in standard deviations of the earlier ones."""
+    return float(((unit - earlier).norm(dim=1).mean() / earlier_spread.sqrt()).nan_to_num(torch.inf, torch.inf))
+
+
 def share(hits: Tensor) -> float | None:
     """The share of true values, or None where there are no values."""
     return int(hits.sum()) / len(hits) if len(hits) else None

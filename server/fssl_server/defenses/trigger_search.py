@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fssl_common.hardening import stamps
-from fssl_common.models.evaluation import spread
+from fssl_common.models.evaluation import drift, spread
 from fssl_common.models.network import Network, frozen_copy
 from fssl_common.models.weights import Weights
 from fssl_common.runtime import devices
@@ -65,8 +65,7 @@ class View:
 
     def drift_from(self, other: "View") -> float:
         """How far the clean images have moved, in units of their standard deviation."""
-        distance = (self.clean - other.clean).norm(dim=1).mean()
-        return float((distance / other.spread.sqrt()).nan_to_num(torch.inf, torch.inf))
+        return drift(self.clean, other.clean, other.spread)
 
     def likeness(self, stamped: Tensor) -> Tensor:
         """High where the embeddings shrink to a point, and also where they only lie to one side of the clean ones."""
