@@ -168,6 +168,7 @@ class Federation:
         aggregate = self._aggregator.aggregate(round.number, self.model.weights, _Spooled(round), progress)
         for verdict in aggregate.verdicts:
             verdict.sha256 = round.admitted[verdict.client].sha256
+        allocator.return_freed_memory()  # The health check's activations, ahead of the model's two copies.
         model = self._global_model(aggregate.weights, serialize(aggregate.weights, describe_model(self.settings.plan)))
         state = serialize(self._aggregator.state())
         record = RoundRecord(
