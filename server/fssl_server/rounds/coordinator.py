@@ -5,7 +5,7 @@ It touches no socket, file or tensor, and its clock is passed in. Call it from o
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -133,8 +133,7 @@ class Coordinator:
         if self.phase is not Phase.TRAINING or self.round is None:
             return ""
         round, count = self.round, len(self.round.admitted)
-        silent = {client: f"{client} (silent)" for client in self.awaited() if not self.members.is_present(client)}
-        whom = _list([silent.get(client, client) for client in self.awaited()])
+        whom = _list(self.awaited(), lambda client: client if self.members.is_present(client) else f"{client} (silent)")
         state = f"uploads: {count} in, {self._needed(round)} needed"
         if count >= self._needed(round) and math.isfinite(round.deadline):
             state += f"; closes within {math.ceil((round.deadline - self._clock()) / 60)} min"
@@ -266,5 +265,5 @@ class Coordinator:
         return bool(self._settings.roster) and waited < self._patience
 
 
-def _list(clients: list[str]) -> str:
-    return ", ".join(clients[:12]) + (f" and {len(clients) - 12} more" if len(clients) > 12 else "")
+def _list(clients: list[str], name: Callable[[str], str] = str) -> str:
+    return ", ".join(map(name, clients[:12])) + (f" and {len(clients) - 12} more" if len(clients) > 12 else "")
