@@ -130,7 +130,7 @@ def tasks(setup):
             yield Row(f"a step of {name}, {encoder}", times[name], "simclr", times["simclr"], "ms")
 
 
-def step_of(name, model, repeats, steps=8):
+def step_of(name, model, repeats, steps=4):
     """None where the task cannot train this encoder."""
     task = task_of(settled(Plan(model=model, task=name), lambda: list("0123456789")))
     try:
@@ -140,4 +140,4 @@ def step_of(name, model, repeats, steps=8):
     task.begin(network, network.snapshot())
     count, side = steps * PLAN.training.batch_size, model.image_size
     examples = Examples(torch.randint(256, (count, 3, side, side), dtype=torch.uint8), torch.arange(count) % 10)
-    return 1000 * in_turns(repeats, lambda: task.train(network, examples, devices.generator(CPU, 0), 1))[0] / steps
+    return 1000 * in_turns(repeats + 2, lambda: task.train(network, examples, devices.generator(CPU, 0), 1))[0] / steps
