@@ -4,9 +4,12 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from statistics import fmean
 from typing import TypeVar
 
+from fssl_common.data.formats import TooLargeError
+from fssl_common.data.formats.raster import MAX_PIXELS, room_in_pixels
 from fssl_common.runtime.limits import usable_cores
 
 Decoded = TypeVar("Decoded")
@@ -15,20 +18,32 @@ MOST_DECODERS = 8
 # In bytes of a file. Smaller ones are mostly Python's work, which threads slow down. Larger ones need the memory.
 USUAL_AT_LEAST, LARGEST_AT_MOST = 30_000, 32 << 20
 
+_alone = ContextVar("alone", default=False)
+
 
 def decoders() -> int:
     return min(MOST_DECODERS, usable_cores())
+
+
+def start_no_decoders() -> None:
+    """For a thread whose pool already has the right size."""
+    _alone.set(True)
 
 
 def each_decoded(
     decode: Callable[[tuple[str, int]], Decoded], places: Sequence[tuple[str, int]]
 ) -> Generator[Decoded, None, None]:
     """In order. A place is a path and a frame."""
-    if not _gains_from_threads(places):
+    if _alone.get() or not _gains_from_threads(places):
         yield from map(decode, places)
         return
-    with ThreadPoolExecutor(decoders()) as pool:
-        yield from pool.map(decode, places)
+    # Together they hold no more than one picture at the limit. Larger ones come back, to be decoded in turn.
+    pool = ThreadPoolExecutor(decoders(), initializer=room_in_pixels.set, initargs=(MAX_PIXELS // MOST_DECODERS,))
+    try:
+        for place, attempt in [(place, pool.submit(decode, place)) for place in places]:
+            yield decode(place) if isinstance(attempt.exception(), TooLargeError) else attempt.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _gains_from_threads(places: Sequence[tuple[str, int]]) -> bool:

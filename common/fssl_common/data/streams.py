@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from fssl_common.data.decoders import decoders
+from fssl_common.data.decoders import decoders, start_no_decoders
 from fssl_common.data.images import MAX_LOADED_BYTES, Examples, Split
 
 
@@ -39,7 +39,7 @@ class Stream(Examples):
         # On a CPU the training needs the cores, and takes far longer than one thread's decoding.
         threads = 1 if self.labels.device.type == "cpu" else decoders()
         on_cpu = torch.cat(list(batches)).cpu().split([len(batch) for batch in batches])
-        pool = ThreadPoolExecutor(threads)
+        pool = ThreadPoolExecutor(threads, initializer=start_no_decoders)
         try:
             ahead = deque(pool.submit(self._decoded, rows) for rows in on_cpu[: threads + 1])
             for place in range(threads + 1, len(on_cpu) + threads + 1):

@@ -1,12 +1,16 @@
 import io
+import threading
 import unicodedata
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from fssl_common.data import decoders, picture_files
 from fssl_common.data.images import UNLABELLED
 from fssl_common.data.sources import open_data
+from fssl_common.data.streams import Stream
 from fssl_common.errors import DataError, SettingsError
 
 RED = (200, 30, 30)
@@ -71,6 +75,24 @@ def test_photos_that_threads_decode_keep_their_order_and_each_torn_one_is_named(
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:60_000])
     with pytest.raises(DataError, match=r"03\.bmp cannot be read.*\n.*07\.bmp cannot be read"):
         pixels(tmp_path)
+
+
+def test_large_pictures_are_decoded_in_turn_and_a_stream_keeps_to_its_own_threads(tmp_path, monkeypatch):
+    def watched(picture, size):
+        threads.setdefault(picture.width, set()).add(threading.current_thread())
+        return to_pixels(picture, size)
+
+    threads, to_pixels = {}, picture_files.to_pixels
+    monkeypatch.setattr(picture_files, "to_pixels", watched)
+    monkeypatch.setattr(decoders, "usable_cores", lambda: 8)
+    monkeypatch.setattr(decoders, "MAX_PIXELS", 8 * 200 * 200)
+    for number in range(12):
+        save(tmp_path / f"{number:02}.bmp", Image.new("RGB", (200 + number % 2, 200), (20 * number, 0, 0)))
+    assert pixels(tmp_path)[:, 0, 0, 0].tolist() == list(range(0, 240, 20))
+    assert threads[201] == {threading.current_thread()} and threads[200] - threads[201]
+    threads.clear()
+    list(Stream(open_data(str(tmp_path)).train, 16).in_batches([torch.arange(12)]))
+    assert len(threads[200] | threads[201]) == 1
 
 
 def test_labels_follow_class_names_where_the_test_folder_lacks_one(tmp_path):

@@ -5,7 +5,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from fssl_common.data.formats.raster import Picture, Raster, Values, raster_of, upright
+from fssl_common.data.formats.raster import Picture, Raster, Values, check_size, raster_of, upright
 
 # EPS and the like are left out on purpose: Pillow would start another program to read them.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
@@ -35,6 +35,7 @@ def read(file: BinaryIO, frame: int = 0) -> Picture:
         ) from None
     if frame:
         picture.seek(frame)
+    check_size(picture.height, picture.width)
     if picture.format == "PNG" and picture.tile[0][3] in _DEEP_COLOUR:  # Pillow would drop the lower 8 bits.
         import imagecodecs
 

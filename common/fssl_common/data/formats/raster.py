@@ -1,6 +1,7 @@
 """What a format's reader returns."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,9 @@ from PIL import Image
 
 MAX_PIXELS = 178_956_970  # Pillow's own limit.
 Values = NDArray[Any]
+
+room_in_pixels = ContextVar("room_in_pixels", default=MAX_PIXELS)
+"""Less in a thread that decodes beside others."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ def raster_of(bands: Values) -> Raster:
 def check_size(height: int, width: int) -> None:
     if not 0 < height * width <= MAX_PIXELS:
         raise ValueError(f"it has {width} x {height} pixels, and the limit is {MAX_PIXELS / 1e6:.0f} million.")
+    if height * width > room_in_pixels.get():
+        raise MemoryError
 
 
 def upright(values: Values, orientation: object) -> Values:
