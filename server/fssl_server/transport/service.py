@@ -80,11 +80,12 @@ class Service:
         async with _status_codes(context):
             with self._gate.member(context) as caller, contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._heartbeat):
-                    while not (task := self._task_for(caller.client)):
+                    while not self._task_for(caller.client):
                         await self._news.wait()
                 async with self._turn:
                     await asyncio.sleep(TASK_GAP_SECONDS)
-                return task
+                if task := self._task_for(caller.client):  # The round may have closed meanwhile.
+                    return task
             return pb.Task(kind=pb.Task.WAIT)
 
     async def Heartbeat(self, request: pb.HeartbeatRequest, context: ServicerContext) -> pb.HeartbeatResponse:
