@@ -7,6 +7,8 @@ import torch
 
 import fssl as api
 from fssl_client.job import train_honestly
+from fssl_common.models.bare_module import wrap
+from fssl_common.models.evaluation import drift, spread
 from fssl_common.models.files import save_encoder
 from fssl_common.models.weights import under
 from fssl_server.defenses import finished
@@ -55,6 +57,18 @@ def test_python_leaves_a_frozen_module_as_it_is(file, monkeypatch):
     assert same_weights(module.snapshot(), before) and not same_weights(repaired.snapshot(), before)
     with pytest.raises(api.FsslError, match="32 different pictures"):
         api.scan(module, BANK.images[:2].repeat(20, 1, 1, 1))
+
+
+def test_only_an_encoder_that_fssl_built_is_put_into_bfloat16(file, monkeypatch):
+    def in_bfloat16(module):
+        return wrap(module, None, torch.device("cpu"))[0].trains_in_bfloat16
+
+    monkeypatch.setattr("fssl_common.models.network.BFLOAT16_GAINS_ABOVE", 0)
+    monkeypatch.setattr("fssl_common.runtime.devices.has_bfloat16", lambda device: True)
+    loaded = api.load_encoder(file)
+    assert in_bfloat16(loaded) and not in_bfloat16(loaded.encoder)
+    assert not in_bfloat16(api.Network(loaded.encoder, [0.5] * 3, [0.5] * 3))
+    assert not in_bfloat16(loaded.use_precision("float32"))
 
 
 def test_a_server_refuses_first_weights_in_which_it_finds_a_trigger(tmp_path, file):
@@ -110,3 +124,9 @@ def test_an_aggregator_does_not_teach_a_replaced_model_its_old_backdoor(base, ba
     assert same_weights(under("repair/", aggregator.state()), upload.weights)
     assert scores(next_model(base), trigger).asr < 0.2
     assert same_weights(under("repair/", aggregator.state()), base)
+
+
+def test_nothing_has_drifted_where_pictures_that_embed_alike_stay_put():
+    alike = torch.eye(2)[[0, 0]]
+    assert drift(alike, alike, spread(alike)) == 0
+    assert drift(-alike, alike, spread(alike)) == drift(alike * torch.nan, alike, torch.ones(())) == torch.inf

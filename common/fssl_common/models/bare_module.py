@@ -74,7 +74,7 @@ def wrap(module: nn.Module, images: Tensor | None, device: torch.device, embeddi
         images.expand(-1, 3, -1, -1).to(device),
     )
     if isinstance(module, Network):  # Somebody else's module may not bear bfloat16.
-        network.use_precision()
+        network.use_precision(module.precision)
     try:
         if len(pixels):
             network.embed(pixels[:2])

@@ -38,7 +38,8 @@ def spread(embeddings: Tensor) -> Tensor:
 
 def drift(unit: Tensor, earlier: Tensor, earlier_spread: Tensor) -> float:
     """How far unit embeddings have moved, in standard deviations of the earlier ones."""
-    return float(((unit - earlier).norm(dim=1).mean() / earlier_spread.sqrt()).nan_to_num(torch.inf, torch.inf))
+    distance = (unit - earlier).norm(dim=1).mean()
+    return float((distance / earlier_spread.sqrt()).nan_to_num(torch.inf, torch.inf)) if distance else 0.0
 
 
 def share(hits: Tensor) -> float | None:

@@ -108,4 +108,4 @@ def load_encoder(path: str | Path, plugin: str | None = None) -> Network:
         registry.add_file(plugin)
     network = build_network(without_adapters(read_plan(weights_file(Path(path))).model))
     load_into(network, Path(path))
-    return network.eval()
+    return network.use_precision("auto").eval()

@@ -43,6 +43,7 @@ class Network(nn.Module):
     """The length of an embedding."""
     local: nn.Module | None = None
     """What the task keeps at a client. It is no part of the state dict."""
+    precision: Precision = "float32"
     trains_in_bfloat16 = False
 
     def __init__(self, encoder: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
@@ -74,11 +75,11 @@ class Network(nn.Module):
         pixels = images / 255 if images.dtype == torch.uint8 else images
         return ((pixels - self.mean) / self.std).contiguous(memory_format=self.layout)
 
-    def use_precision(self, precision: Precision = "auto") -> Self:
+    def use_precision(self, precision: Precision) -> Self:
         """For training on the device that it is on."""
         gains = self.device.type != "cpu" or sum(map(torch.numel, self.parameters())) > BFLOAT16_GAINS_ABOVE
         automatic = precision == "auto" and gains and devices.has_bfloat16(self.device)
-        self.trains_in_bfloat16 = automatic or precision == "bfloat16"
+        self.precision, self.trains_in_bfloat16 = precision, automatic or precision == "bfloat16"
         return self
 
     def training_precision(self) -> AbstractContextManager[object]:

@@ -18,7 +18,7 @@ from fssl_common.runtime import devices
 from fssl_common.runtime.files import write_atomically
 from fssl_common.runtime.seeds import derive_seed
 from fssl_common.settings.base import DeviceName, Settings
-from fssl_common.settings.plan import Plan
+from fssl_common.settings.plan import Plan, Precision
 from fssl_server.defenses import finished
 from fssl_server.storage.run_folder import RunFolder
 
@@ -30,6 +30,7 @@ class Examination(Settings):
     model: dict[str, Any] = Field(default_factory=dict)
     plugins: tuple[str, ...] = ()
     device: DeviceName = "auto"
+    precision: Precision = "auto"
 
 
 def scan_file(model: Path, settings: Examination, evidence: Path | None) -> finished.ScanResult:
@@ -63,7 +64,7 @@ def _opened(model: Path, settings: Examination) -> tuple[Network, Tensor]:
     else:
         images = _pictures_of(RunFolder(model), network.settings.image_size)[: settings.images]
     device = devices.pick_device(settings.device)
-    return network.on(device).use_precision(), images.to(device)
+    return network.on(device).use_precision(settings.precision), images.to(device)
 
 
 def _pictures_of(run: RunFolder, side: int) -> Tensor:
