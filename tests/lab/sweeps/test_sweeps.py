@@ -47,7 +47,7 @@ def stand_in(tmp_path_factory):
     """Random pictures under the class names that the paper's sweeps aim at."""
     path = tmp_path_factory.mktemp("data") / "images.npz"
     images = np.random.default_rng(0).integers(256, size=(400, 16, 16, 3), dtype=np.uint8)
-    np.savez(path, x=images, y=np.resize(["12", "airplane", "camel", "truck"], 400))
+    np.savez(path, x=images, y=np.resize([*"0123456", "12", "airplane", "bird", "camel", "truck"], 400))
     return dict.fromkeys(("cifar10", "cifar100", "stl10", "gtsrb", "tiny-imagenet"), str(path)) | {"mnist": "digits"}
 
 
