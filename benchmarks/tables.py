@@ -43,8 +43,10 @@ def cells(command):
         keys = [replace(work, files=dict(files)).key for files in copies]
         # A key has a copy's fingerprint in place of the data's name, so it would match any name.
         results = [RESULTS[key] for key in keys if key in RESULTS]
-        name = run.experiment.data.name
-        found.setdefault(run.labels, []).extend(r for r in results if r.settings["data"]["name"] == name)
+        names = run.experiment.data.name, run.experiment.inspection.data
+        found.setdefault(run.labels, []).extend(
+            r for r in results if (r.settings["data"]["name"], r.settings["inspection"]["data"]) == names
+        )
     return sweep, {labels: results for labels, results in found.items() if results}
 
 
